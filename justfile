@@ -1,0 +1,28 @@
+# Run recipes as `./dev just RECIPE`, which puts the tools and the pinned checkers on PATH.
+
+# Run every test
+test: fixtures
+    pytest -q -n auto -m "not fixture"
+
+# Run all the end-to-end cases at once
+fixtures:
+    printf '%s\0' tests/fixtures/*/* | xargs -0 -n1 -P0 python tests/run_fixture.py
+
+# Check style and types
+lint:
+    ruff check
+    ruff format --check
+    mypy
+
+# Fix what ruff can, and format
+fmt:
+    ruff check --fix-only
+    ruff format
+
+# Build the suite's sdist and wheel in dist/
+dist:
+    uv build
+
+# Run the tests again and again, until they fail
+detect-flaky-tests:
+    retry -c 0 -- just test
