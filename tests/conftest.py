@@ -1,0 +1,39 @@
+import os
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
+import sandbox
+
+pytest.register_assert_rewrite("support")
+sandbox.give_children_default_signals()
+
+
+@pytest.fixture(autouse=True)
+def isolation(tmp_path, tmp_path_factory, monkeypatch):
+    """Work in tmp_path with fresh state, and fail if a process outlives the test."""
+    mark = sandbox.new_mark()
+    env = sandbox.clean_environment(tmp_path_factory.mktemp("sandbox"), mark)
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ, env, clear=True):
+        yield
+    if leftovers := sandbox.end_leftovers(mark, grace=5):
+        pytest.fail("\n".join(leftovers), pytrace=False)
+
+
+@pytest.fixture
+def spawn(isolation):
+    """Start a process in its own session, with binary pipes for stdout and stderr.
+
+    It is killed when the test ends; its descendants count as left behind.
+    """
+    from support import start
+
+    with ExitStack() as cleanup:
+
+        def spawn(*argv, **options):
+            process = cleanup.enter_context(start(*argv, **options))
+            cleanup.callback(process.kill)
+            return process
+
+        yield spawn

@@ -1,0 +1,185 @@
+"""Run one end-to-end case: run_fixture.py tests/fixtures/TOOL/CASE
+
+A case is a directory with any of these files:
+
+  description               what the case shows
+  args                      the tool's arguments, one a line
+  stdin                     its input (default: /dev/null)
+  run                       an executable run in place of the tool, which is $BIN
+  expected-stdout           the exact output
+  expected-stdout-contains  fragments that must appear, one a line
+  expected-stderr-contains  the same for stderr
+  expected-exit             the status (default: 0; 128+N for signal N)
+
+A traceback or a process left behind also fails a case. Cases under stack/ give
+their whole command line, and must pass with and without RUNUTILS_FUSE=0.
+Hundreds run at once, hence the few imports and the long time limits.
+"""
+
+import os
+import signal
+import sys
+
+import sandbox
+
+CASE_FILES = {
+    "args",
+    "description",
+    "expected-exit",
+    "expected-stderr-contains",
+    "expected-stdout",
+    "expected-stdout-contains",
+    "run",
+    "stdin",
+}
+TIME_LIMIT = int(os.environ.get("FIXTURE_TIME_LIMIT") or 300)
+GRACE = int(os.environ.get("FIXTURE_GRACE") or 15)
+
+
+class BadCase(Exception):
+    """The case cannot be run as written."""
+
+
+def read(path):
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read())
+
+
+def lines(text):
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def load(directory):
+    case = {}
+    for name in sorted(os.listdir(directory)):
+        if name not in CASE_FILES:
+            raise BadCase(f"unknown file: {name}")
+        case[name] = read(f"{directory}/{name}")
+        if name.endswith("-contains") and not case[name].strip():
+            raise BadCase(f"{name} is empty")
+    if not case.get("expected-exit", "0").strip().isdecimal():
+        raise BadCase("expected-exit is not a number")
+    return case
+
+
+def which(program, env):
+    for directory in os.get_exec_path(env):
+        path = os.path.join(directory, program)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    raise BadCase(f"not on PATH: {program}")
+
+
+def command_line(directory, case, tool, env):
+    args = lines(case.get("args", ""))
+    if "run" in case:
+        return [f"{directory}/run", *args]
+    if tool != "stack":
+        return [env["BIN"], *args]
+    if not args:
+        raise BadCase("a stack needs args or run")
+    return [which(args[0], env), *args[1:]]
+
+
+def execute(argv, env, stdin, root):
+    """Return the status as a shell reports it, or None if time ran out."""
+    create = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    pid = os.posix_spawn(
+        argv[0],
+        argv,
+        env,
+        file_actions=[
+            (os.POSIX_SPAWN_OPEN, 0, stdin, os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_OPEN, 1, f"{root}/stdout", create, 0o600),
+            (os.POSIX_SPAWN_OPEN, 2, f"{root}/stderr", create, 0o600),
+        ],
+        setsid=True,
+        setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],
+    )
+    signal.signal(signal.SIGALRM, lambda *_: os.kill(pid, signal.SIGKILL))
+    signal.setitimer(signal.ITIMER_REAL, TIME_LIMIT)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    time_left, _ = signal.setitimer(signal.ITIMER_REAL, 0)
+    if not time_left:
+        return None
+    return 128 - status if status < 0 else status
+
+
+def mismatches(case, status, output):
+    expected_status = int(case.get("expected-exit", 0))
+    if status is None:
+        yield f"timed out after {TIME_LIMIT}s"
+    elif status != expected_status:
+        yield f"exit status {status}, expected {expected_status}"
+    if case.get("expected-stdout", output["stdout"]) != output["stdout"]:
+        yield quote("stdout differs, expected", case["expected-stdout"])
+    for stream, text in output.items():
+        for fragment in lines(case.get(f"expected-{stream}-contains", "")):
+            if fragment not in text:
+                yield f"{stream} lacks {fragment!r}"
+    if sandbox.TRACEBACK in output["stderr"]:
+        yield "a traceback on stderr"
+
+
+def quote(title, text):
+    shown = [f"    {line!r}" for line in text[:4000].splitlines(keepends=True)]
+    return "\n".join([f"{title}:", *(shown or ["    (nothing)"])])
+
+
+def run_once(directory, case, tool, settings):
+    """Run the case in a fresh directory, and return what went wrong."""
+    mark = sandbox.new_mark()
+    root = os.path.abspath(f"{os.environ.get('TMPDIR') or '/tmp'}/fixture-{mark}")
+    os.mkdir(root, 0o700)
+    try:
+        env = sandbox.clean_environment(root, mark) | settings
+        if tool != "stack":
+            env["BIN"] = which(tool, env)
+        os.mkdir(f"{root}/work")
+        os.chdir(f"{root}/work")
+        stdin = f"{directory}/stdin" if "stdin" in case else os.devnull
+        status = execute(command_line(directory, case, tool, env), env, stdin, root)
+        leftovers = sandbox.end_leftovers(mark, 0 if status is None else GRACE)
+        output = {name: read(f"{root}/{name}") for name in ("stdout", "stderr")}
+    except KeyboardInterrupt:
+        sandbox.end_leftovers(mark, 0)
+        raise
+    finally:
+        os.chdir(directory)
+        os.spawnlp(os.P_WAIT, "rm", "rm", "-rf", root)
+    problems = [*mismatches(case, status, output), *leftovers]
+    if not problems:
+        return []
+    return [
+        *lines(case.get("description", "")),
+        *(f"with {name}={value}" for name, value in settings.items()),
+        *problems,
+        *(quote(name, text) for name, text in output.items()),
+    ]
+
+
+def check(directory):
+    case = load(directory)
+    tool = os.path.basename(os.path.dirname(directory))
+    problems = run_once(directory, case, tool, {})
+    if tool == "stack" and not problems:
+        return run_once(directory, case, tool, {"RUNUTILS_FUSE": "0"})
+    return problems
+
+
+def main():
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    sandbox.give_children_default_signals()
+    try:
+        problems = check(os.path.abspath(sys.argv[1]))
+    except (BadCase, OSError) as error:
+        problems = [str(error)]
+    if problems:
+        # One write, so that the reports of parallel runners stay apart.
+        sys.stderr.write("\n  ".join([f"FAIL {sys.argv[1]}", *problems]) + "\n")
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
