@@ -36,7 +36,7 @@ TIME_LIMIT = int(os.environ.get("FIXTURE_TIME_LIMIT") or 300)
 GRACE = int(os.environ.get("FIXTURE_GRACE") or 15)
 
 
-class BadCase(Exception):
+class BadCaseError(Exception):
     """The case cannot be run as written."""
 
 
@@ -53,12 +53,12 @@ def load(directory):
     case = {}
     for name in sorted(os.listdir(directory)):
         if name not in CASE_FILES:
-            raise BadCase(f"unknown file: {name}")
+            raise BadCaseError(f"unknown file: {name}")
         case[name] = read(f"{directory}/{name}")
         if name.endswith("-contains") and not case[name].strip():
-            raise BadCase(f"{name} is empty")
+            raise BadCaseError(f"{name} is empty")
     if not case.get("expected-exit", "0").strip().isdecimal():
-        raise BadCase("expected-exit is not a number")
+        raise BadCaseError("expected-exit is not a number")
     return case
 
 
@@ -67,7 +67,7 @@ def which(program, env):
         path = os.path.join(directory, program)
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return path
-    raise BadCase(f"not on PATH: {program}")
+    raise BadCaseError(f"not on PATH: {program}")
 
 
 def command_line(directory, case, tool, env):
@@ -77,7 +77,7 @@ def command_line(directory, case, tool, env):
     if tool != "stack":
         return [env["BIN"], *args]
     if not args:
-        raise BadCase("a stack needs args or run")
+        raise BadCaseError("a stack needs args or run")
     return [which(args[0], env), *args[1:]]
 
 
@@ -173,7 +173,7 @@ def main():
     sandbox.give_children_default_signals()
     try:
         problems = check(os.path.abspath(sys.argv[1]))
-    except (BadCase, OSError) as error:
+    except (BadCaseError, OSError) as error:
         problems = [str(error)]
     if problems:
         # One write, so that the reports of parallel runners stay apart.

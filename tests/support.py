@@ -48,7 +48,7 @@ def start(*argv, env=None, **options):
     return subprocess.Popen(argv, env={**os.environ, **(env or {})}, **defaults | options)
 
 
-def finish(process, input=None, timeout=PATIENCE):
+def finish(process, input=None, timeout=PATIENCE):  # noqa: A002
     """Wait for a process and collect the rest of its output; refuse a traceback.
 
     Output is decoded as file names are, so os.fsencode returns the exact bytes.
@@ -63,7 +63,7 @@ def finish(process, input=None, timeout=PATIENCE):
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
-def run(*argv, input=None, timeout=PATIENCE, **options):
+def run(*argv, input=None, timeout=PATIENCE, **options):  # noqa: A002
     """Run a command to its end. Death by signal N is returncode -N."""
     if input is not None:
         options["stdin"] = subprocess.PIPE
