@@ -1,10 +1,12 @@
 """What tests share. conftest.py gives each a fresh directory and environment."""
 
+import hashlib
 import os
 import shutil
 import socket
 import subprocess
 import time
+from itertools import groupby
 
 import pytest
 from sandbox import TRACEBACK
@@ -91,3 +93,33 @@ def assert_complaint(result, tool, fragment="", status=125):
 def await_file(name):
     """Shell code that blocks until the test creates this file."""
     return f"until [ -e {name} ]; do sleep 0.02; done"
+
+
+def wait_for_file(name):
+    wait_until(lambda: os.path.exists(name))
+
+
+def touch(name):
+    open(name, "a").close()
+
+
+def times_run():
+    """How many times commands have done `echo >>runs`."""
+    with open("runs") as runs:
+        return len(runs.readlines())
+
+
+def seq(last):
+    """What seq(1) prints."""
+    return "".join(f"{number}\n" for number in range(1, last + 1))
+
+
+def digest(data):
+    """Stand in for large output, to spare pytest a diff of megabytes."""
+    data = os.fsencode(data)
+    return len(data), hashlib.sha256(data).hexdigest()
+
+
+def blocks(lines):
+    """Each run of equal lines with its length, sorted: a torn block shows as two."""
+    return sorted((line, len(list(same))) for line, same in groupby(lines))
