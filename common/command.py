@@ -1,0 +1,115 @@
+"""Finding a command as a shell would, and becoming it."""
+
+import errno
+import os
+import sys
+
+from common import exits
+from common.signals import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+WRAPPERS = ("spew", "memoize", "retry", "prefix", "ratelimit", "watchdog", "once")
+_HEAD = 4096
+
+
+class CannotStart(exits.Failure):
+    """The command never ran: status 126 or 127."""
+
+
+def find(name: str) -> str:
+    """The file that would run."""
+    places = os.environ.get("PATH", os.defpath).split(":")
+    paths = [name] if "/" in name else [f"{place or '.'}/{name}" for place in places if name]
+    for path in paths:
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    for path in paths:
+        if os.path.isfile(path) or (path == name and os.path.exists(path)):
+            raise cannot_start(path, errno.EISDIR if os.path.isdir(path) else errno.EACCES)
+    hint = " (no shell is involved: use sh -c '...')" if " " in name.strip() else ""
+    raise CannotStart(f"command not found: '{name}'{hint}", exits.NOT_FOUND)
+
+
+def _head(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(_HEAD)
+    except OSError:
+        return b""
+
+
+def cannot_start(path: str, code: int) -> CannotStart:
+    cause = os.strerror(code)
+    first_line = _head(path).partition(b"\n")[0]
+    if code == errno.ENOENT and first_line.startswith(b"#!"):
+        cause = f"no such interpreter '{os.fsdecode(first_line[2:].lstrip())}'"
+        if first_line.endswith(b"\r"):
+            cause += " (the script has Windows line endings)"
+    return CannotStart(f"cannot run: {cause}: '{path}'", exits.CANNOT_RUN)
+
+
+def wrapper_at(path: str) -> str:
+    """Which of our wrappers that file starts, if any. Other programs share their names."""
+    if os.path.basename(path) not in WRAPPERS and not os.path.islink(path):
+        return ""
+    tool = os.path.basename(os.path.realpath(path))
+    return tool if tool in WRAPPERS and f"from {tool}.main import".encode() in _head(path) else ""
+
+
+def fusable(path: str) -> str:
+    """The wrapper at that path, if it is of this installation and may share our interpreter."""
+    if exits.tool not in WRAPPERS or os.environ.get("RUNUTILS_FUSE") == "0":
+        return ""
+    tool = wrapper_at(path)
+    beside_us = tool and os.path.samefile(_script_directory(path), _script_directory(sys.argv[0]))
+    return tool if beside_us else ""
+
+
+def _script_directory(path: str) -> str:
+    return os.path.dirname(os.path.realpath(path))
+
+
+def become(path: str, arguments: list[str]) -> "NoReturn":
+    """Replace this process, or raise OSError."""
+    # Python ignores these two for itself, and exec would pass that on.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    try:
+        os.execv(path, arguments)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or b"\0" in _head(path).partition(b"\n")[0]:
+            raise
+    os.execv("/bin/sh", ["/bin/sh", path, *arguments[1:]])
+
+
+def become_wrapper(tool: str, path: str, arguments: list[str]) -> None:
+    """What exec would do for another wrapper, without the cost of a second interpreter."""
+    from common import program
+
+    for descriptor in open_descriptors():
+        if not os.get_inheritable(descriptor):
+            os.close(descriptor)
+    _rename_process(os.path.basename(path))
+    program.fused = True
+    sys.argv = [path, *arguments[1:]]
+    __import__(f"{tool}.main").main.main()
+
+
+def open_descriptors() -> list[int]:
+    try:
+        numbers = list(map(int, os.listdir("/proc/self/fd")))
+    except OSError:
+        numbers = list(range(min(os.sysconf("SC_OPEN_MAX"), 65536)))
+    return [number for number in numbers if os.path.exists(number)]
+
+
+def _rename_process(name: str) -> None:
+    """So that top and pgrep find the right wrapper, where Linux allows it."""
+    try:
+        with open("/proc/self/comm", "wb", buffering=0) as file:
+            file.write(os.fsencode(name))
+    except OSError:
+        return

@@ -1,0 +1,60 @@
+"""Exit statuses, and the one-line messages that explain our own."""
+
+import os
+
+TIMED_OUT = 124
+FAILED = 125
+CANNOT_RUN = 126
+NOT_FOUND = 127
+SIGNALLED = 128
+
+tool = "runutils"
+verbose = False
+
+
+class Failure(Exception):
+    """Ends the tool with one line on stderr."""
+
+    def __init__(self, message: str, status: int = FAILED) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Interrupted(BaseException):
+    """Ends the tool by this signal, once it has cleaned up."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def printable(text: str) -> str:
+    """Spell out whatever would break the line or steer a terminal."""
+    if text.isprintable():
+        return text
+    text = os.fsencode(text).decode(errors="backslashreplace")
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, Failure):
+        return str(error)
+    if isinstance(error, OSError):
+        operand = f": '{os.fsdecode(error.filename)}'" if isinstance(error.filename, str) else ""
+        return f"{error.strerror or error}{operand}"
+    return f"unexpected {type(error).__name__}: {error}"
+
+
+def cannot(action: str, operand: str, error: OSError) -> Failure:
+    return Failure(f"cannot {action}: {error.strerror}: '{operand}'")
+
+
+def say(message: str) -> None:
+    try:
+        os.write(2, f"{tool}: {printable(message)}\n".encode())
+    except OSError:
+        return  # There is nowhere left to complain.
+
+
+def log(message: str) -> None:
+    if verbose:
+        say(message)

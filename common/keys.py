@@ -1,0 +1,35 @@
+"""The SHA-256 keys that name state files. Changing one orphans what users have stored."""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from hashlib import sha256
+else:
+    try:  # hashlib loads OpenSSL, which takes longer than a wrapper's whole run.
+        sha256 = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
+    except ImportError:
+        from hashlib import sha256
+
+
+def of_label(label: str) -> str:
+    return sha256(os.fsencode(label)).hexdigest()
+
+
+def of_fields(fields: "Iterable[str]") -> str:
+    """Each field is hashed behind its length, so that `'a b'` and `a b` never meet."""
+    digest = sha256()
+    for field in map(os.fsencode, fields):
+        digest.update(len(field).to_bytes(8, "big") + field)
+    return digest.hexdigest()
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except OSError as error:
+        from common.exits import Failure
+
+        raise Failure(f"cannot tell the working directory: {error.strerror}") from None

@@ -1,0 +1,147 @@
+"""The command line. argparse and getopt would each take longer to import than we take to run."""
+
+import os
+
+from common.exits import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import TypeVar
+
+    Value = TypeVar("Value")
+    Default = TypeVar("Default")
+
+_BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+
+
+class Option:
+    """`Option("-n --max", "N")` takes a value; one with no placeholder is a flag.
+
+    Settings are looked up by `name`, the first long spelling. `choices` is for completions.
+    """
+
+    def __init__(self, spellings: str, value: str = "", env: str = "", choices: str = "") -> None:
+        self.spellings = spellings.split()
+        self.name = next((word for word in self.spellings if word[1] == "-"), spellings)
+        self.value = value
+        self.env = env
+        self.choices = choices
+
+
+STANDARD = (Option("-v --verbose"), Option("-h --help"), Option("--version"))
+FOREGROUND = Option("--foreground")
+
+
+class Arguments:
+    """A parsed command line: the options given, and the words after them."""
+
+    def __init__(self, table: "Sequence[Option]", words: list[str], mixed: bool = False) -> None:
+        """With `mixed`, options may also follow operands, up to `--`."""
+        self._options = {word: option for option in table for word in option.spellings}
+        self._given: dict[str, list[str]] = {}
+        self.operands: list[str] = []
+        self._unread = words[::-1]
+        while self._unread:
+            word = self._unread.pop()
+            if word == "--":
+                break
+            if word.startswith("--"):
+                spelling, equals, value = word.partition("=")
+                self._store(spelling, value if equals else None)
+            elif word.startswith("-") and word != "-":
+                self._read_cluster(word)
+            else:
+                self.operands.append(word)
+                if not mixed:
+                    break
+        self.operands += self._unread[::-1]
+
+    def _read_cluster(self, word: str) -> None:
+        if "-" + word in self._options and any("-" + c not in self._options for c in word[1:]):
+            raise Failure(f"unknown flag: {word} (did you mean -{word}?)")
+        for position, letter in enumerate(word[1:], 2):
+            rest = word[position:]
+            if len(rest) > 1 and rest[0] == "=":
+                self._store("-" + letter, rest[1:])
+                return
+            if self._find("-" + letter).value:
+                self._store("-" + letter, rest or None)
+                return
+            self._store("-" + letter, None)
+
+    def _find(self, spelling: str) -> Option:
+        if spelling in self._options:
+            return self._options[spelling]
+        import difflib
+
+        names = [word[2:] for word in self._options if word[1] == "-"]
+        typed = spelling[2:].lower()
+        close = [name for name in names if typed and name.startswith(typed)]
+        close += difflib.get_close_matches(typed, names, cutoff=0.7)
+        hint = f" (did you mean --{close[0]}?)" if close else ""
+        raise Failure(f"unknown flag: {spelling}{hint}")
+
+    def _store(self, spelling: str, value: str | None) -> None:
+        option = self._find(spelling)
+        if not option.value:
+            wanted = True if value is None else _BOOLEANS.get(value.lower())
+            if wanted is None:
+                raise Failure(f"{option.name} takes no value: '{value}'")
+            self._given[option.name] = [""] if wanted else []
+            return
+        if value is None:
+            if not self._unread:
+                raise Failure(f"flag needs an argument: {' or '.join(option.spellings)}")
+            value = self._unread.pop()
+        self._given.setdefault(option.name, []).append(value)
+
+    def has(self, name: str) -> bool:
+        """Whether the option is on the command line."""
+        return bool(self._given.get(self._options[name].name))
+
+    def all(self, name: str, convert: "Callable[[str], Value]") -> "list[Value]":
+        """Each value given for the option, or else that of its environment variable."""
+        option = self._options[name]
+        source, texts = name, self._given.get(name, [])
+        if not texts and option.env and os.environ.get(option.env):
+            source, texts = option.env, [os.environ[option.env]]
+        values = []
+        for text in texts:
+            try:
+                values.append(convert(text))
+            except ValueError as error:
+                raise Failure(f"invalid {source}: '{text}' ({error})") from None
+        return values
+
+    def get(
+        self, name: str, convert: "Callable[[str], Value]", default: "Default"
+    ) -> "Value | Default":
+        values = self.all(name, convert)
+        return values[-1] if values else default
+
+    def text(self, name: str) -> str:
+        return self.get(name, str, "")
+
+    def one_of(self, *names: str) -> str:
+        """Which of these options was given, if any."""
+        given = [name for name in names if self.has(name)]
+        if len(given) > 1:
+            raise Failure(f"{' and '.join(given)} are mutually exclusive")
+        return given[0] if given else ""
+
+    def command(self) -> list[str]:
+        if not self.operands:
+            raise Failure("no command given (see --help)")
+        return self.operands
+
+
+def whole_number(least: int = 0, most: int | None = None) -> "Callable[[str], int]":
+    def convert(text: str) -> int:
+        digits = text.strip().removeprefix("+")
+        if digits.isdecimal() and least <= int(digits) and (most is None or int(digits) <= most):
+            return int(digits)
+        bounds = f", {least} or more" if most is None else f" from {least} to {most}"
+        raise ValueError(f"expected a whole number{bounds}")
+
+    return convert

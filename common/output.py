@@ -1,0 +1,120 @@
+"""Writing to a stream that we share with others: whole, in bulk, and under its lock."""
+
+import errno
+import fcntl
+import os
+import select
+import stat
+
+from common.exits import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+BLOCK = 128 * 1024
+# Past this much data a wide pipe pays for itself. Pipe memory is rationed for each user.
+BULK = 1024 * 1024
+
+
+def is_pipe(descriptor: int) -> bool:
+    return stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+
+
+def same_destination(first: int, second: int) -> bool:
+    return os.path.sameopenfile(first, second)
+
+
+def has_reader(descriptor: int) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, 0)
+    return not poller.poll(0)
+
+
+def widen(descriptor: int) -> None:
+    """Fewer, larger transfers through a pipe, where the system allows it."""
+    try:
+        if hasattr(fcntl, "F_SETPIPE_SZ") and fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ) < BULK:
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, BULK)
+    except OSError:
+        return
+
+
+def _transfer(descriptor: int, move: "Callable[..., int]", *arguments: object) -> int:
+    """One write of any kind. A reader that left is BrokenPipeError; other errors are Failure."""
+    while True:
+        try:
+            return move(*arguments)
+        except BlockingIOError:
+            poller = select.poll()
+            poller.register(descriptor, select.POLLOUT)
+            poller.poll()
+        except ConnectionError:
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+        except OSError as error:
+            raise Failure(f"write error: {error.strerror}") from error
+
+
+def write(descriptor: int, data: bytes | bytearray | memoryview) -> None:
+    written = _transfer(descriptor, os.write, descriptor, data)
+    while written < len(data):
+        written += _transfer(descriptor, os.write, descriptor, memoryview(data)[written:])
+
+
+def splice(source: int, descriptor: int) -> int:
+    """Move what one pipe holds into another; on Linux, without copying it."""
+    if hasattr(os, "splice"):
+        return _transfer(descriptor, os.splice, source, descriptor, BULK)
+    data = os.read(source, BLOCK)
+    write(descriptor, data)
+    return len(data)
+
+
+def send_file(descriptor: int, source: int, start: int, end: int) -> None:
+    """Write part of a file. A pipe borrows its pages, so the part must never change afterwards."""
+    # Into a file, sendfile refuses O_APPEND and races with others for the offset.
+    without_copying = hasattr(os, "splice") and is_pipe(descriptor)
+    if end >= BULK:
+        widen(descriptor)
+    while start < end:
+        if without_copying:
+            try:
+                count = _transfer(descriptor, os.sendfile, descriptor, source, start, end - start)
+            except Failure:
+                without_copying = False  # Not every file system can, nor a FIFO opened to append.
+                continue
+        else:
+            data = os.pread(source, min(end - start, BLOCK), start)
+            write(descriptor, data)
+            count = len(data)
+        if not count:
+            raise Failure("a file shrank while it was being read")
+        start += count
+
+
+class Lock:
+    """Excludes other spews and prefixes that write to the same file, pipe or terminal.
+
+    It is a record lock: writers often share one open file, on which flock excludes nobody. It
+    covers the first byte alone, as common.terminal locks later bytes of /dev/tty.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __enter__(self) -> None:
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1)
+        except OSError:
+            self._descriptor = self._open_stand_in()
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1)
+
+    def __exit__(self, *_exception: object) -> None:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1)
+
+    def _open_stand_in(self) -> int:
+        from common import state
+
+        status = os.fstat(self._descriptor)
+        directory = state.directory("spew", os.environ.get("SPEW_DIR", ""))
+        return state.open_file(f"{directory}/{status.st_dev}-{status.st_ino}", os.O_RDWR, 0o600)

@@ -1,0 +1,164 @@
+"""The process table, and ending a command's whole tree. Imported only when it comes to that."""
+
+import os
+import select
+import time
+
+from common import exits, loop, signals
+from common.signals import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+_POLL_INTERVAL = 0.05
+# A process in uninterruptible sleep outlasts KILL for as long as its device does not answer.
+_KILL_PATIENCE = 5.0
+
+
+class Process:
+    def __init__(self, pid: int, parent: int, group: int, session: int, state: str, born: str):
+        self.pid = pid
+        self.parent = parent
+        self.group = group
+        self.session = session
+        self.state = state
+        # Tells this process from a later one with the same pid.
+        self.identity = (pid, born)
+
+
+def read_proc(pid: int, name: str) -> bytes:
+    """One of Linux's files about a process, or nothing."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _has_proc() -> bool:
+    return os.path.exists("/proc/self/stat")
+
+
+def _from_proc(pid: int) -> Process | None:
+    fields = read_proc(pid, "stat").rpartition(b")")[2].decode().split()
+    # A process whose first thread has exited looks like a zombie.
+    if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
+        return None
+    return Process(pid, int(fields[1]), int(fields[2]), int(fields[3]), fields[0], fields[19])
+
+
+def _from_ps() -> list[Process]:
+    import subprocess
+
+    columns = ["-o", "pid=", "-o", "ppid=", "-o", "pgid=", "-o", "stat="]
+    listing = subprocess.run(["ps", "-A", *columns], capture_output=True, text=True, check=True)
+    found = []
+    for pid, parent, group, state in map(str.split, listing.stdout.splitlines()):
+        try:
+            session = os.getsid(int(pid))
+        except OSError:
+            continue
+        if state[0] != "Z":
+            found.append(Process(int(pid), int(parent), int(group), session, state[0], ""))
+    return found
+
+
+def living() -> list[Process]:
+    """Every process but the zombies."""
+    if not _has_proc():
+        return _from_ps()
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in map(_from_proc, pids) if process]
+
+
+def find(pid: int) -> Process | None:
+    if _has_proc():
+        return _from_proc(pid)
+    return next((process for process in _from_ps() if process.pid == pid), None)
+
+
+def ancestors(pid: int) -> list[int]:
+    """Its parent, that one's parent, and so on."""
+    found: list[int] = []
+    while (process := find(pid)) and process.parent not in (0, *found):
+        pid = process.parent
+        found.append(pid)
+    return found
+
+
+def wait_for_exit(pid: int, timeout: float | None = None) -> None:
+    """Block until a process that need not be our child has ended, or for a while at least."""
+    try:
+        descriptor = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return
+    except (AttributeError, OSError):
+        time.sleep(_POLL_INTERVAL if timeout is None else min(timeout, _POLL_INTERVAL))
+        return
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    poller.poll(None if timeout is None else min(timeout, 86400) * 1000)
+    os.close(descriptor)
+
+
+class Tree:
+    """A process, its group, and their descendants, remembered even once they are orphaned."""
+
+    def __init__(self, root: int, leads_group: bool = True, session: int | None = None) -> None:
+        self._groups = {root} if leads_group else set()
+        self._session = session
+        self._known = {process.identity} if (process := find(root)) else set()
+        self.members()
+
+    def members(self) -> list[Process]:
+        """Look again, and return those that are alive."""
+        members: dict[int, Process] = {}
+        others = [process for process in living() if process.pid != os.getpid()]
+        while added := [process for process in others if self._belongs(process, members)]:
+            members.update((process.pid, process) for process in added)
+            self._groups.update(process.pid for process in added if process.group == process.pid)
+            others = [process for process in others if process.pid not in members]
+        self._known = {process.identity for process in members.values()}
+        # The number of an empty group is free for a stranger to take.
+        self._groups &= {process.group for process in members.values()}
+        return list(members.values())
+
+    def _belongs(self, process: Process, members: dict[int, Process]) -> bool:
+        return (
+            process.identity in self._known
+            or process.parent in members
+            or process.group in self._groups
+            or process.session == self._session
+        )
+
+    def end(self, sequence: "Sequence[int]", grace: float, send: "Callable[[int], None]") -> None:
+        """Polite signals go through `send`, `grace` apart; KILL reaches whatever is left."""
+        for number in sequence[:-1]:
+            send(number)
+            send(signal.SIGCONT)
+            exits.log(f"sent SIG{signals.name(number)}")
+            if self._wait_until_gone(grace):
+                return
+        if self._kill():
+            exits.log("sent SIGKILL")
+        deadline = time.monotonic() + _KILL_PATIENCE
+        while not self._wait_until_gone(_POLL_INTERVAL) and time.monotonic() < deadline:
+            self._kill()
+
+    def _kill(self) -> bool:
+        members = self.members()
+        for group in self._groups - {os.getpgrp()}:
+            signals.send(-group, signal.SIGKILL)
+        for process in members:
+            signals.send(process.pid, signal.SIGKILL)
+        return bool(members)
+
+    def _wait_until_gone(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while members := self.members():
+            if not loop.remaining(deadline):
+                return False
+            pid = members[0].pid
+            loop.call(lambda pid=pid: wait_for_exit(pid, loop.remaining(deadline)))  # type: ignore[misc]
+        return True

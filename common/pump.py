@@ -1,0 +1,116 @@
+"""Moving a command's output from its pipe to a sink."""
+
+import errno
+import os
+import select
+
+from common import loop, output
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# Once the command has ended, how long a pipe that something else holds may stay silent.
+QUIET_TIME = 1.0
+
+
+class Sink:
+    """What a tool does with a stream. Its methods run on the pump's thread, and may block."""
+
+    # Where the bytes are bound. When nobody reads there any more, the command's pipe is closed.
+    destination: int | None = None
+    # When `flush` should be called, by the monotonic clock.
+    flush_at: float | None = None
+
+    def begin(self, pid: int, source: int) -> None:
+        """The command has started."""
+
+    def take(self, source: int) -> int:
+        """Consume what is ready, and return how much that was."""
+        data = os.read(source, output.BLOCK)
+        if data:
+            self.write(data)
+        return len(data)
+
+    def write(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """`flush_at` has come."""
+
+    def end(self) -> None:
+        """No more will come."""
+
+
+class Pump:
+    """Feeds a sink until the stream ends, and then closes the source."""
+
+    def __init__(
+        self,
+        source: int,
+        sink: Sink,
+        command_ended: int,
+        on_reader_gone: "Callable[[], None] | None" = None,
+    ) -> None:
+        """`command_ended` hangs up when it has. `on_reader_gone` is for a pseudo-terminal."""
+        self.complete = False
+        self.left_open = False
+        self.abandoned = False
+        self._source = source
+        self._sink = sink
+        self._command_ended = command_ended
+        self._on_reader_gone = on_reader_gone
+        self.task = loop.Task(self._run)
+
+    def _run(self) -> None:
+        try:
+            self._feed_sink()
+            self._sink.end()
+        except BrokenPipeError:
+            self.complete = False
+            if self._on_reader_gone:
+                self._on_reader_gone()
+        finally:
+            os.close(self._source)
+
+    def _feed_sink(self) -> None:
+        sink = self._sink
+        poller = select.poll()
+        poller.register(self._source, select.POLLIN)
+        poller.register(self._command_ended, select.POLLIN)
+        to_pipe = sink.destination is not None and output.is_pipe(sink.destination)
+        if sink.destination is not None and to_pipe and not self._on_reader_gone:
+            poller.register(sink.destination, 0)
+        patience = None
+        moved = 0
+        while not self.abandoned:
+            if loop.remaining(sink.flush_at) == 0:
+                sink.flush()
+            timeout = patience if sink.flush_at is None else loop.remaining(sink.flush_at)
+            ready = dict(poller.poll(None if timeout is None else timeout * 1000))
+            if sink.destination in ready and ready.get(self._source) != select.POLLHUP:
+                raise BrokenPipeError
+            if self._source in ready:
+                count = self._take()
+                if not count:
+                    self.complete = True
+                    return
+                if moved < output.BULK <= moved + count:
+                    output.widen(self._source)
+                    if sink.destination is not None:
+                        output.widen(sink.destination)
+                moved += count
+            elif self._command_ended in ready:
+                poller.unregister(self._command_ended)
+                patience = QUIET_TIME
+            elif sink.flush_at is None:
+                self.left_open = True
+                return
+
+    def _take(self) -> int:
+        try:
+            return self._sink.take(self._source)
+        except OSError as error:
+            if self._on_reader_gone and error.errno == errno.EIO:
+                return 0  # How a pseudo-terminal says that its last writer is gone.
+            raise

@@ -1,0 +1,85 @@
+"""Signals: their names, the sets that wrappers act on, and dying of one."""
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal as signal
+    from typing import NoReturn
+else:
+    try:
+        import _signal as signal  # The public module imports enum, which doubles our start-up.
+    except ImportError:
+        import signal
+
+INTERRUPTS = (signal.SIGINT, signal.SIGQUIT)
+ENDING = (signal.SIGHUP, signal.SIGTERM, *INTERRUPTS)
+FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH)
+FROM_KEYBOARD = (*INTERRUPTS, signal.SIGWINCH)
+STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+DEFAULT_SEQUENCE: list[int] = [signal.SIGTERM, signal.SIGKILL]
+
+
+def _numbers_by_name() -> dict[str, int]:
+    return {
+        key[3:]: int(number)
+        for key, number in vars(signal).items()
+        if key.startswith("SIG") and "_" not in key
+    }
+
+
+def name(number: int) -> str:
+    names = [key for key, known in _numbers_by_name().items() if known == number]
+    return min(names, default=str(number))
+
+
+def parse(text: str) -> list[int]:
+    """Read `TERM,sigusr1,9`."""
+    known = _numbers_by_name()
+    numbers = []
+    for word in text.replace(",", " ").upper().split() or [""]:
+        number = int(word) if word.isdecimal() else known.get(word.removeprefix("SIG"), 0)
+        if not 0 < number < signal.NSIG:
+            raise ValueError("unknown signal; use a name like TERM, or a number")
+        numbers.append(number)
+    return numbers
+
+
+def sequence(lists: list[list[int]]) -> list[int]:
+    """The signals to walk, from each `-s` given. KILL is always the last."""
+    numbers = [number for numbers in lists for number in numbers] or DEFAULT_SEQUENCE
+    numbers = [*numbers, signal.SIGKILL]
+    return numbers[: numbers.index(signal.SIGKILL) + 1]
+
+
+def send(target: int, number: int) -> None:
+    """Signal a process, or a group if negative, that may be gone or no longer ours."""
+    try:
+        os.kill(target, number)
+    except (ProcessLookupError, PermissionError):
+        return
+
+
+def send_to_rest_of_group(number: int) -> None:
+    """Signal our own process group, and drop the copy that reaches us (it is blocked)."""
+    os.killpg(os.getpgrp(), number)
+    if number in signal.sigpending():
+        signal.sigwait([number])
+
+
+def act_on(number: int) -> None:
+    """Let a blocked signal have its usual effect on us."""
+    signal.raise_signal(number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+
+
+def die_of(number: int) -> "NoReturn":
+    """A shell leaves its loop for a command that died of INT, but not for one that exited 130."""
+    if number == signal.SIGQUIT:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the command's.
+    signal.signal(number, signal.SIG_DFL)
+    act_on(number)
+    os._exit(128 + number)

@@ -1,0 +1,84 @@
+"""Bytes held for later: in memory while they are few, then in an unlinked file."""
+
+import os
+
+from common import exits, output
+from common.pump import Sink
+
+IN_MEMORY = 4 * 1024 * 1024
+
+
+def directory() -> str:
+    # Unlike /tmp, /var/tmp is hardly ever in RAM.
+    return os.environ.get("TMPDIR") or "/var/tmp"
+
+
+def unlinked_file() -> int:
+    if hasattr(os, "O_TMPFILE"):
+        try:
+            return os.open(directory(), os.O_RDWR | os.O_TMPFILE, 0o600)
+        except OSError:
+            pass  # Not on every file system; a real fault shows again below.
+    path = f"{directory()}/runutils-{os.urandom(12).hex()}"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(path)
+    return descriptor
+
+
+def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, memoryview(data)[written:], offset + written)
+
+
+class Spool(Sink):
+    def __init__(self, destination: int | None = None) -> None:
+        self.destination = destination
+        self.size = 0
+        self._memory = bytearray()
+        self._file: int | None = None
+
+    def write(self, data: bytes) -> None:
+        """Append all of the data or, on Failure, none of it."""
+        if self._file is None and self.size + len(data) <= IN_MEMORY:
+            self._memory += data
+        else:
+            try:
+                write_at(self.file(), data, self.size)
+            except OSError as error:
+                raise exits.cannot("spool to a temporary file", directory(), error) from None
+        self.size += len(data)
+
+    def file(self) -> int:
+        """The file that holds everything, made now if there is none."""
+        if self._file is None:
+            descriptor = unlinked_file()
+            try:
+                write_at(descriptor, self._memory, 0)
+            except OSError:
+                os.close(descriptor)
+                raise
+            self._file, self._memory = descriptor, bytearray()
+        return self._file
+
+    def read(self, offset: int) -> bytes:
+        """The next block from there."""
+        count = min(output.BLOCK, self.size - offset)
+        if self._file is None:
+            return bytes(self._memory[offset : offset + count])
+        return os.pread(self._file, count, offset)
+
+    def send(self, descriptor: int) -> None:
+        """Write everything there, and forget it."""
+        try:
+            if self._file is not None:
+                output.send_file(descriptor, self._file, 0, self.size)
+            elif self._memory:
+                output.write(descriptor, bytes(self._memory))
+        finally:
+            self.clear()
+
+    def clear(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+        self._memory, self._file, self.size = bytearray(), None, 0

@@ -1,0 +1,63 @@
+"""Where a tool keeps its locks, stamps and entries."""
+
+import os
+import stat
+
+from common import exits
+
+
+def directory(tool: str, chosen: str) -> str:
+    """The tool's state directory, made if missing. `chosen` is from --dir or its variable."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    if chosen or runtime:
+        return make_directory(chosen or f"{runtime}/{tool}")
+    path = f"/tmp/{tool}-{os.geteuid()}"
+    if not os.path.lexists(path):
+        make_directory(path)
+    # Anyone can put something at this name before we do.
+    status = os.lstat(path)
+    if stat.S_ISLNK(status.st_mode):
+        fault = "a symlink"
+    elif not stat.S_ISDIR(status.st_mode):
+        fault = "not a directory"
+    elif status.st_uid != os.geteuid():
+        fault = "owned by another user"
+    elif status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        fault = "writable by others"
+    else:
+        return path
+    raise exits.Failure(
+        f"state directory is {fault}: '{path}' (remove it, or set {tool.upper()}_DIR)"
+    )
+
+
+def make_directory(path: str, mode: int = 0o700) -> str:
+    if not os.path.isdir(path):
+        try:
+            os.makedirs(path, mode, exist_ok=True)
+        except FileExistsError:
+            raise exits.Failure(f"not a directory: '{path}'") from None
+        except OSError as error:
+            raise exits.cannot("create directory", path, error) from None
+    return path
+
+
+def open_file(path: str, flags: int, mode: int = 0o666) -> int:
+    """Open or create a state file, without following a symlink or hanging on a FIFO."""
+    try:
+        descriptor = os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+    except OSError as error:
+        raise exits.cannot("open state file", path, error) from None
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise exits.Failure(f"state file is not a regular file: '{path}'")
+    return descriptor
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise exits.cannot("remove", path, error) from None

@@ -1,0 +1,189 @@
+"""Job control for a command in a group of its own, and pseudo-terminals for its output.
+
+To the shell we are the job. The kernel stops the command when it touches the terminal, and only
+then do we lend it, so that a pager beside us or xargs above us keeps the terminal otherwise.
+"""
+
+import fcntl
+import os
+import termios
+
+from common import loop, processes, signals
+from common.signals import signal
+
+_WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
+_DEFAULT_SIZE = (24, 80)
+
+
+class JobControl:
+    def __init__(self, group: int) -> None:
+        # The signal that the command is stopped by, if it is.
+        self.stopped = 0
+        self._group = group
+        self._stop_requested = 0
+        self._lent = False
+        self._lend_on_resume = False
+        self._hung_up = False
+        self._turn: loop.Task | None = None
+        self._has_turn = False
+        try:
+            self._tty: int | None = os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK)
+        except OSError:
+            self._tty = None
+
+    def on_stop_request(self, number: int) -> None:
+        """We were sent TSTP, TTIN or TTOU."""
+        if number in _WANTS_TERMINAL and self._take_back():
+            # A neighbour in our job, such as a pager, needs the terminal that we had lent.
+            os.killpg(os.getpgrp(), signal.SIGCONT)
+        elif self.stopped:
+            self._suspend(number, whole_group=False)
+        else:
+            self._stop_requested = number
+            signals.send(-self._group, number)
+
+    def on_stopped(self, number: int) -> None:
+        """The command has stopped."""
+        self.stopped = number
+        if self._stop_requested:
+            self._suspend(self._stop_requested, whole_group=False)
+        elif self._tty is None or number == signal.SIGSTOP:
+            # Whoever stopped it will continue it, not us. Meanwhile the keys must reach someone.
+            self._take_back()
+        elif number == signal.SIGTSTP:
+            self._suspend(number, whole_group=True)
+        else:
+            self._serve_terminal_request()
+
+    def on_wake(self) -> None:
+        if self._turn and self._turn.done:
+            self._turn, self._has_turn = None, True
+            if self.stopped in _WANTS_TERMINAL:
+                self._serve_terminal_request()
+
+    def on_continue(self) -> None:
+        """We were sent CONT: `fg`, `bg`, or the wrapper around us lending the terminal."""
+        if self._lend_on_resume and self._has_turn and self._in_foreground():
+            self._lend()
+        self._resume_command()
+
+    def close(self) -> bool:
+        """The command has ended. Returns whether it held the terminal."""
+        held = self._take_back()
+        if self._tty is not None:
+            os.close(self._tty)
+        return held
+
+    def _resume_command(self) -> None:
+        self.stopped = self._stop_requested = 0
+        self._lend_on_resume = False
+        signals.send(-self._group, signal.SIGCONT)
+
+    def _serve_terminal_request(self) -> None:
+        if not self._take_turn():
+            return
+        self._take_back()
+        if self._in_foreground():
+            self._lend()
+            self._resume_command()
+        else:
+            self._suspend(self.stopped, whole_group=True)
+
+    def _take_turn(self) -> bool:
+        """Wrappers in one job, as under xargs -P, queue for the byte at their group's number."""
+        if self._tty is None or self._has_turn or self._turn:
+            return self._has_turn
+        tty, byte = self._tty, os.getpgrp()
+        try:
+            fcntl.lockf(tty, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            self._turn = loop.Task(lambda: fcntl.lockf(tty, fcntl.LOCK_EX, 1, byte))
+            return False
+        except OSError:
+            pass  # This system does not lock terminals.
+        self._has_turn = True
+        return True
+
+    def _foreground_group(self) -> int | None:
+        try:
+            return None if self._tty is None else os.tcgetpgrp(self._tty)
+        except OSError:
+            return None
+
+    def _in_foreground(self) -> bool:
+        return self._foreground_group() == os.getpgrp()
+
+    def _give_to(self, group: int) -> bool:
+        if self._tty is None:
+            return False
+        try:
+            os.tcsetpgrp(self._tty, group)  # Allowed from the background, as TTOU is blocked.
+        except OSError:
+            return False
+        return True
+
+    def _lend(self) -> None:
+        self._lent = self._give_to(self._group)
+
+    def _take_back(self) -> bool:
+        """Never from the shell, which takes the terminal itself when our job stops."""
+        lent, self._lent = self._lent, False
+        holder = self._foreground_group()
+        if not lent or holder is None:
+            return False
+        if holder != self._group:
+            # The command passed it on, and may have been killed before it could take it back.
+            members = [process.pid for process in processes.living() if process.group == holder]
+            if members and os.getpid() not in processes.ancestors(members[0]):
+                return False
+        return self._give_to(os.getpgrp())
+
+    def _suspend(self, number: int, whole_group: bool) -> None:
+        """Stop as the command has. The CONT that wakes us reaches `on_continue`."""
+        self._lend_on_resume = self._take_back() or self.stopped in _WANTS_TERMINAL
+        if signal.SIGCONT in signal.sigpending():
+            return  # Resumed already; a stop signal would now cancel that.
+        if whole_group:
+            signals.send_to_rest_of_group(number)
+        signals.act_on(number)
+        if signal.SIGCONT not in signal.sigpending():
+            self._go_on_as_orphan()
+
+    def _go_on_as_orphan(self) -> None:
+        """The kernel did not stop us, as no shell is left that could resume our job."""
+        if self.stopped in _WANTS_TERMINAL and not self._orphan_command():
+            signals.send(-self._group, signal.SIGKILL if self._hung_up else signal.SIGHUP)
+            self._hung_up = True
+        self.on_continue()
+
+    def _orphan_command(self) -> bool:
+        """Once we leave the session, the terminal fails the command as it would a bare one."""
+        own_group = os.getpgrp()
+        try:
+            os.setpgid(0, self._group)  # The leader of a group may not start a session.
+        except OSError:
+            return False
+        try:
+            os.setsid()
+        except OSError:
+            os.setpgid(0, own_group)
+            return False
+        return True
+
+
+def open_for_output() -> tuple[int, int]:
+    """A pseudo-terminal that passes bytes unchanged: our end, and the command's."""
+    master, slave = os.openpty()
+    settings = termios.tcgetattr(slave)
+    settings[1] &= ~termios.OPOST
+    termios.tcsetattr(slave, termios.TCSANOW, settings)
+    copy_size(master)
+    return master, slave
+
+
+def copy_size(master: int) -> None:
+    try:
+        sizes = [termios.tcgetwinsize(stream) for stream in (1, 2, 0) if os.isatty(stream)]
+        termios.tcsetwinsize(master, sizes[0] if sizes else _DEFAULT_SIZE)
+    except termios.error:
+        return  # One of the two is gone.
