@@ -1,0 +1,71 @@
+"""spew: emit a command's output as one block."""
+
+import os
+
+from common import exits, loop, output, program
+from common.child import Child
+from common.options import FOREGROUND, Arguments, Option
+from common.spool import Spool
+
+OPTIONS = (Option("-e --stderr"), Option("-q --quiet"), FOREGROUND)
+
+
+class Settings:
+    def __init__(self, arguments: Arguments) -> None:
+        self.command = arguments.command()
+        self.quiet = arguments.has("--quiet")
+        self.hold_stderr = self.quiet or arguments.has("--stderr")
+        self.foreground = arguments.has("--foreground")
+
+
+class Block(Spool):
+    """Output held for one stream. If it cannot be held, the rest streams under the lock."""
+
+    def __init__(self, stream: int, quiet: bool) -> None:
+        super().__init__(None if quiet else stream)
+        self.overflow: exits.Failure | None = None
+        self._stream = stream
+        self._lock = output.Lock(stream)
+
+    def write(self, data: bytes) -> None:
+        if not self.overflow:
+            try:
+                super().write(data)
+                return
+            except exits.Failure as failure:
+                self.overflow = failure
+            self._lock.__enter__()  # Held until we exit.
+            self.send(self._stream)
+        output.write(self._stream, data)
+
+    def emit(self) -> None:
+        with self._lock:
+            self.send(self._stream)
+
+
+def choose_blocks(settings: Settings) -> tuple[Block, Block | None]:
+    stdout = Block(1, settings.quiet)
+    # Stderr would tear other blocks in a shared file or pipe; on a terminal it carries prompts.
+    if output.same_destination(1, 2) and (settings.hold_stderr or not os.isatty(2)):
+        return stdout, stdout
+    return stdout, Block(2, settings.quiet) if settings.hold_stderr else None
+
+
+def spew(arguments: Arguments) -> int:
+    settings = Settings(arguments)
+    stdout, stderr = choose_blocks(settings)
+    child = Child(settings.command, stdout=stdout, stderr=stderr, foreground=settings.foreground)
+    status = child.finish()
+    blocks = [block for block in (stdout, stderr) if block]
+    for block in blocks:
+        if block.size and not (settings.quiet and status == 0):
+            exits.log(f"emitting {block.size} bytes")
+            loop.deliver(loop.Task(block.emit))
+    for block in blocks:
+        if block.overflow:
+            raise block.overflow
+    return child.outcome
+
+
+def main() -> None:
+    program.run("spew", OPTIONS, spew)
