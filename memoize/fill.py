@@ -1,0 +1,66 @@
+"""Filling an entry at the command's pace while stdout follows at the reader's."""
+
+from common import exits, loop, output, spool
+from common.pump import Sink
+from memoize.cache import Draft
+
+
+class Fill(Sink):
+    destination = 1
+
+    def __init__(self, draft: Draft, streaming: bool) -> None:
+        self.size = 0
+        # Why the entry could not be written, if so.
+        self.failure: exits.Failure | None = None
+        self._draft = draft
+        self._streaming = streaming
+        self._sent = 0
+        self._full = False
+        self._grew = loop.Bell()
+        self._caught_up = loop.Bell()
+        self._follower: loop.Task | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._follower:
+            self._follower.check()
+        if self.failure:
+            output.write(1, data)
+            return
+        try:
+            spool.write_at(self._draft.descriptor, data, self.size)
+        except OSError as error:
+            self.failure = exits.cannot("write the cache entry", self._draft.entry_path, error)
+            if not self._streaming:
+                raise self.failure from None
+            # The output matters more than the entry: carry on without one.
+            self._follow_to_end()
+            self._caught_up.wait()
+            self.write(data)
+            return
+        self.size += len(data)
+        if self._streaming:
+            self._wake_follower()
+
+    def deliver(self, timeout: float | None) -> None:
+        """Wait until stdout has had everything."""
+        if self.size:
+            loop.deliver(self._follow_to_end(), timeout)
+
+    def _follow_to_end(self) -> loop.Task:
+        self._full = True
+        return self._wake_follower()
+
+    def _wake_follower(self) -> loop.Task:
+        self._grew.ring()
+        self._follower = self._follower or loop.Task(self._follow)
+        return self._follower
+
+    def _follow(self) -> None:
+        try:
+            while not (self._full and self._sent == self.size):
+                self._grew.wait()
+                end = self.size
+                output.send_file(1, self._draft.descriptor, self._sent, end)
+                self._sent = end
+        finally:
+            self._caught_up.ring()

@@ -1,0 +1,193 @@
+"""memoize: cache a command's stdout."""
+
+import os
+
+from common import durations, exits, keys, loop, output, program, state
+from common.options import FOREGROUND, Arguments, Option
+from memoize import cache
+
+OPTIONS = (
+    Option("-t --ttl", "DUR", env="MEMOIZE_TTL"),
+    Option("-l --label", "LABEL"),
+    Option("-w --workdir"),
+    Option("-i --stdin"),
+    Option("--env", "NAME"),
+    Option("--dep", "PATH"),
+    Option("-s --slide"),
+    Option("-e --empty"),
+    Option("-b --buffer"),
+    Option("--stale-if-error", "DUR"),
+    Option("-c --cache-only"),
+    Option("-r --refresh"),
+    Option("--forget"),
+    Option("-C --clear"),
+    Option("--prune", "DUR"),
+    Option("-f --file", "FILE"),
+    Option("-d --dir", "DIR", env="MEMOIZE_DIR"),
+    FOREGROUND,
+)
+
+
+class Settings:
+    def __init__(self, arguments: Arguments) -> None:
+        self.ttl = arguments.get("--ttl", durations.parse, 86400.0)
+        self.label = arguments.text("--label")
+        self.workdir = arguments.has("--workdir")
+        self.stdin = arguments.has("--stdin")
+        self.variables = sorted(set(arguments.all("--env", str)))
+        self.dependencies = sorted(set(arguments.all("--dep", str)))
+        self.slide = arguments.has("--slide")
+        self.empty = arguments.has("--empty")
+        self.stale_if_error = arguments.get("--stale-if-error", durations.parse, None)
+        self.buffer = arguments.has("--buffer") or self.stale_if_error is not None
+        self.mode = arguments.one_of("--cache-only", "--refresh", "--forget")
+        self.sweep = arguments.one_of("--clear", "--prune")
+        self.prune = arguments.get("--prune", durations.parse, None)
+        self.file = arguments.text("--file")
+        self.name = os.environ.get("MEMOIZE_FILENAME", "")
+        self.directory = arguments.text("--dir")
+        self.foreground = arguments.has("--foreground")
+        if self.file and self.sweep:
+            raise exits.Failure(f"{self.sweep} and --file are mutually exclusive (use --forget)")
+        if "/" in self.name and not self.file:
+            raise exits.Failure(f"invalid MEMOIZE_FILENAME: '{self.name}' (for a path, use --file)")
+        never_runs = (self.file or self.name) and self.mode in ("--cache-only", "--forget")
+        self.command = arguments.operands if self.sweep or never_runs else arguments.command()
+
+
+def cache_directory(settings: Settings) -> str:
+    directory = state.directory("memoize", settings.directory)
+    return f"{directory}/{keys.of_label(settings.label)}" if settings.label else directory
+
+
+def key(settings: Settings, stdin_digest: str) -> str:
+    fields = list(settings.command)
+    # No argument can hold a NUL, so none can pass for one of these.
+    if settings.workdir:
+        fields.append(f"\0workdir\0{keys.working_directory()}")
+    if settings.stdin:
+        fields.append(f"\0stdin\0{stdin_digest}")
+    for name in settings.variables:
+        fields.append(f"\0env\0{name}" + (f"\0{os.environ[name]}" if name in os.environ else ""))
+    fields += [f"\0dep\0{path}\0{version_of(path)}" for path in settings.dependencies]
+    return keys.of_fields(fields)
+
+
+def version_of(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return "missing"
+    return f"{status.st_mtime_ns} {status.st_size}"
+
+
+def entry_path(settings: Settings, stdin_digest: str) -> str:
+    if settings.file:
+        return os.path.realpath(settings.file)
+    name = settings.name or key(settings, stdin_digest)
+    return f"{cache_directory(settings)}/{name}{cache.SUFFIX}"
+
+
+def usable_entry(settings: Settings, path: str) -> cache.Entry | None:
+    entry = cache.open_entry(path)
+    return entry if entry and (entry.size or settings.empty) else None
+
+
+def serve(entry: cache.Entry) -> int:
+    loop.call(lambda: output.send_file(1, entry.descriptor, 0, entry.size))
+    return 0
+
+
+def serve_hit(settings: Settings, entry: cache.Entry) -> int:
+    exits.log(f"fresh cache is found with size: {entry.size}")
+    if settings.slide:
+        os.utime(entry.descriptor)
+    return serve(entry)
+
+
+def run_and_fill(
+    settings: Settings, draft: cache.Draft, stdin: int | None, old: cache.Entry | None
+) -> int:
+    from common.child import Child
+    from common.command import CannotStart
+    from memoize.fill import Fill
+    from memoize.stdin import Watch
+
+    for name in [name for name in os.environ if name.startswith("MEMOIZE_")]:
+        del os.environ[name]
+    watch = None if settings.stdin else Watch()
+    fill = Fill(draft, streaming=not settings.buffer)
+    try:
+        child = Child(settings.command, stdin=stdin, stdout=fill, foreground=settings.foreground)
+        status = child.finish()
+    except CannotStart as failure:
+        if old and may_stand_in(settings, old):
+            draft.release()
+            return serve_stale(old, str(failure))
+        raise
+    read_stdin = watch is not None and watch.was_read()
+    try:
+        whole = child.complete and not child.told_to_end and not fill.failure
+        if status == 0 and whole and (fill.size or settings.empty):
+            if read_stdin:
+                exits.say("not cached: the command read stdin (add --stdin, or </dev/null)")
+            else:
+                draft.commit()
+                exits.log(f"cached {fill.size} bytes")
+    finally:
+        draft.release()
+        if status == 0 or not settings.buffer:
+            fill.deliver(loop.PARTING_GRACE if child.cut_short else None)
+    if fill.failure:
+        raise fill.failure
+    if status and old and may_stand_in(settings, old) and not (child.told_to_end or read_stdin):
+        return serve_stale(old, f"the command failed with status {status}")
+    return child.outcome
+
+
+def may_stand_in(settings: Settings, entry: cache.Entry) -> bool:
+    grace = settings.stale_if_error
+    return grace is not None and entry.is_younger_than(settings.ttl + grace)
+
+
+def serve_stale(entry: cache.Entry, reason: str) -> int:
+    exits.say(f"{reason}; serving a stale entry, {durations.show(entry.age)} old")
+    return serve(entry)
+
+
+def memoize(arguments: Arguments) -> int:
+    settings = Settings(arguments)
+    if settings.sweep:
+        exits.log(f"removed {cache.sweep(cache_directory(settings), settings.prune)} entries")
+        if not settings.command:
+            return 0
+    stdin_digest, stdin = "", None
+    if settings.stdin:
+        from memoize.stdin import digest
+
+        stdin_digest, stdin = digest()
+    path = entry_path(settings, stdin_digest)
+    old = usable_entry(settings, path)
+    if settings.mode == "--forget":
+        cache.forget(path)
+        return 0
+    if old and old.is_younger_than(settings.ttl) and settings.mode != "--refresh":
+        return serve_hit(settings, old)
+    if settings.mode == "--cache-only":
+        raise exits.Failure("cache is not found")
+
+    draft = cache.Draft(path, user_named=bool(settings.name and not settings.file))
+    try:
+        # One that was committed while we waited is the answer, however short our TTL.
+        new = usable_entry(settings, path)
+        if new and not (old and old.inode == new.inode) and settings.mode != "--refresh":
+            draft.release()
+            return serve_hit(settings, new)
+        exits.log("no fresh cache; running the command")
+        return run_and_fill(settings, draft, stdin, new)
+    finally:
+        draft.release()
+
+
+def main() -> None:
+    program.run("memoize", OPTIONS, memoize)
