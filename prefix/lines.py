@@ -1,0 +1,105 @@
+"""Cutting a stream into lines, and writing each one whole."""
+
+import _thread
+import os
+import select
+import time
+
+from common import output
+from common.pump import Sink
+from common.spool import Spool
+from prefix.template import Template
+
+# On a terminal, how long the start of a line waits for its end before it is shown.
+PROMPT_DELAY = 0.05
+
+
+class Lines(Sink):
+    destination: int
+
+    def __init__(self, destination: int, template: Template, turn: _thread.LockType) -> None:
+        self.destination = destination
+        self._template = template
+        self._turn = turn
+        self._lock = output.Lock(destination)
+        self._to_terminal = os.isatty(destination)
+        self._to_pipe = output.is_pipe(destination)
+        self._unfinished = Spool()
+        # The label of a line that the terminal shows in part, and the last byte that it shows.
+        self._shown_label: bytes | None = None
+        self._last_shown = b""
+
+    def begin(self, pid: int, source: int) -> None:
+        self._template.pid = pid
+
+    def write(self, data: bytes) -> None:
+        whole = data.rfind(b"\n") + 1
+        if whole:
+            with self._turn, self._lock:
+                self._write_lines(data[:whole])
+            self.flush_at = None
+        if whole < len(data):
+            self._unfinished.write(data[whole:])
+            if self._to_terminal and self.flush_at is None:
+                self.flush_at = time.monotonic() + PROMPT_DELAY
+
+    def flush(self) -> None:
+        self.flush_at = None
+        with self._turn, self._lock:
+            self._show_unfinished()
+
+    def end(self) -> None:
+        if self._unfinished.size or self._shown_label is not None:
+            self.write(b"\n")
+
+    def _write_lines(self, block: bytes) -> None:
+        if self._to_terminal:
+            while block and (
+                self._shown_label is not None or self._unfinished.size or b"\r" in block
+            ):
+                line, newline, block = block.partition(b"\n")
+                self._show_unfinished(line + newline)
+                self._shown_label = None
+        elif self._unfinished.size > output.BLOCK:
+            line, newline, block = block.partition(b"\n")
+            output.write(self.destination, self._template.next_label())
+            self._unfinished.send(self.destination)
+            output.write(self.destination, line + newline)
+        elif self._unfinished.size:
+            block = self._unfinished.read(0) + block
+            self._unfinished.clear()
+        if block:
+            self._write_whole(self._template.apply(block))
+
+    def _write_whole(self, lines: bytes) -> None:
+        """A pipe keeps small writes whole even against writers that take no lock."""
+        view = memoryview(lines)
+        start = 0
+        while self._to_pipe and len(lines) - start > select.PIPE_BUF:
+            end = lines.rfind(b"\n", start, start + select.PIPE_BUF) + 1
+            end = end or lines.index(b"\n", start) + 1
+            output.write(self.destination, view[start:end])
+            start = end
+        if start < len(lines):
+            output.write(self.destination, view[start:])
+
+    def _show_unfinished(self, ending: bytes = b"") -> None:
+        for offset in range(0, self._unfinished.size, output.BLOCK):
+            text = self._unfinished.read(offset)
+            if offset + len(text) == self._unfinished.size:
+                text, ending = text + ending, b""
+            self._show(text)
+        self._unfinished.clear()
+        if ending:
+            self._show(ending)
+
+    def _show(self, text: bytes) -> None:
+        """Add to the terminal's current line. A progress bar's CR would wipe the label."""
+        fresh = self._shown_label is None
+        label = self._template.next_label() if self._shown_label is None else self._shown_label
+        first, *redrawn = text.split(b"\r")
+        after_return = self._last_shown == b"\r" and first not in (b"", b"\n")
+        pieces = [label + first if fresh or after_return else first]
+        pieces += [piece if piece in (b"", b"\n") else label + piece for piece in redrawn]
+        output.write(self.destination, b"\r".join(pieces))
+        self._shown_label, self._last_shown = label, text[-1:]
