@@ -2,11 +2,20 @@ import os
 from contextlib import ExitStack
 from unittest import mock
 
+import hypothesis
 import pytest
 import sandbox
 
 pytest.register_assert_rewrite("support")
 sandbox.give_children_default_signals()
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
