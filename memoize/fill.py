@@ -14,6 +14,7 @@ class Fill(Sink):
         self.failure: exits.Failure | None = None
         self._draft = draft
         self._streaming = streaming
+        self._rest = spool.Spool()
         self._sent = 0
         self._full = False
         self._grew = loop.Bell()
@@ -24,17 +25,19 @@ class Fill(Sink):
         if self._follower:
             self._follower.check()
         if self.failure:
-            output.write(1, data)
+            if self._streaming:
+                output.write(1, data)
+            else:
+                self._rest.write(data)
             return
         try:
             spool.write_at(self._draft.descriptor, data, self.size)
         except OSError as error:
             self.failure = exits.cannot("write the cache entry", self._draft.entry_path, error)
-            if not self._streaming:
-                raise self.failure from None
             # The output matters more than the entry: carry on without one.
-            self._follow_to_end()
-            self._caught_up.wait()
+            if self._streaming:
+                self._follow_to_end()
+                self._caught_up.wait()
             self.write(data)
             return
         self.size += len(data)
@@ -45,6 +48,8 @@ class Fill(Sink):
         """Wait until stdout has had everything."""
         if self.size:
             loop.deliver(self._follow_to_end(), timeout)
+        if self._rest.size:
+            loop.deliver(loop.Task(self._rest.send, 1), timeout)
 
     def _follow_to_end(self) -> loop.Task:
         self._full = True

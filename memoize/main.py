@@ -94,7 +94,7 @@ def usable_entry(settings: Settings, path: str) -> cache.Entry | None:
 
 
 def serve(entry: cache.Entry) -> int:
-    loop.call(lambda: output.send_file(1, entry.descriptor, 0, entry.size))
+    loop.call(output.send_file, 1, entry.descriptor, 0, entry.size)
     return 0
 
 

@@ -12,6 +12,7 @@ from prefix.template import Template
 
 # On a terminal, how long the start of a line waits for its end before it is shown.
 PROMPT_DELAY = 0.05
+MOST_LABELLED = 4 * 1024 * 1024
 
 
 class Lines(Sink):
@@ -31,6 +32,8 @@ class Lines(Sink):
 
     def begin(self, pid: int, source: int) -> None:
         self._template.pid = pid
+        # Every byte may be a line of its own, and get a label.
+        self.largest_write = min(output.BLOCK, MOST_LABELLED // (self._template.width() + 1) + 1)
 
     def write(self, data: bytes) -> None:
         whole = data.rfind(b"\n") + 1

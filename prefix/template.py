@@ -18,6 +18,10 @@ class Template:
         self._lines = 0
         self._started = self._previous = time.monotonic()
 
+    def width(self) -> int:
+        """About how long a label is."""
+        return len(self._render(time.time(), self._started, 0)) + 8 * self._numbers
+
     def next_label(self) -> bytes:
         return self.apply(b"\n")[:-1]
 
