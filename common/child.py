@@ -105,15 +105,15 @@ class Child:
             os._exit(exits.CANNOT_RUN)
 
     def _start_pumps(self, sources: "dict[Sink, tuple[int, int]]", pty: bool) -> None:
-        from common.pump import Pump
+        from common.pump import Ending, Pump
 
-        self._ended_reader, self._ended_writer = os.pipe()
+        self._ending = Ending()
         # Closing a terminal raises no SIGPIPE, as closing a pipe would have.
         on_reader_gone = (lambda: self.send(signal.SIGPIPE)) if pty else None
         for sink, (source, writer) in sources.items():
             os.close(writer)
             sink.begin(self.pid, source)
-            self._pumps.append(Pump(source, sink, self._ended_reader, on_reader_gone))
+            self._pumps.append(Pump(source, sink, self._ending, on_reader_gone))
 
     def send(self, number: int) -> None:
         if not self.foreground:
@@ -158,12 +158,12 @@ class Child:
         def drained() -> bool:
             return all(pump.task.done for pump in self._pumps)
 
-        os.close(self._ended_writer)
+        self._ending.begin()
         heard = len(self.told_to_end)
         if not self.cut_short:
             loop.wait(lambda: drained() or len(self.told_to_end) > heard, timeout)
         if loop.wait(drained, loop.PARTING_GRACE):
-            os.close(self._ended_reader)
+            os.close(self._ending.descriptor)
             return
         self.abandoned = True
         for pump in self._pumps:

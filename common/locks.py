@@ -22,7 +22,7 @@ def lock(descriptor: int, timeout: float | None = None, mode: int = fcntl.LOCK_E
     """Wait for the lock in the kernel. After False the caller must be on its way out."""
     if try_lock(descriptor, mode):
         return True
-    return timeout != 0 and loop.call(lambda: fcntl.flock(descriptor, mode), timeout)
+    return timeout != 0 and loop.call(fcntl.flock, descriptor, mode, timeout=timeout)
 
 
 def lock_any(
@@ -36,12 +36,39 @@ def lock_any(
         if first.setdefault(None, descriptor) != descriptor:
             release(descriptor)
 
-    tasks = [loop.Task(lambda each=each: contend(each)) for each in descriptors]  # type: ignore[misc]
+    tasks = [loop.Task(contend, descriptor) for descriptor in descriptors]
     loop.wait(lambda: first or any(task.error for task in tasks), timeout)
     for task in tasks:
         task.check()
     winner = first.setdefault(None, -1)
     return None if winner < 0 else winner
+
+
+class Line:
+    """Waiters stand in line on a file, so that only the first need watch what they all wait for."""
+
+    # The others look for themselves this often, in case the first has been suspended.
+    LOOK_AHEAD = 10.0
+
+    def __init__(self, descriptor: int) -> None:
+        self.first = False
+        self._left = loop.Bell()
+        self._task = loop.Task(self._stand, descriptor)
+
+    def _stand(self, descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        self.first = True
+        loop.wake()
+        self._left.wait()
+        release(descriptor)
+
+    def wait(self, timeout: float | None) -> None:
+        """Until we are first, or it is time to look anyway."""
+        loop.wait(lambda: self.first or self._task.error, loop.sooner(timeout, self.LOOK_AHEAD))
+        self._task.check()
+
+    def leave(self) -> None:
+        self._left.ring()
 
 
 def unlock(descriptor: int) -> None:

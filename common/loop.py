@@ -67,14 +67,14 @@ def wake() -> None:
 class Task:
     """A blocking call on a thread of its own."""
 
-    def __init__(self, work: "Callable[[], object]") -> None:
+    def __init__(self, work: "Callable[..., object]", *arguments: object) -> None:
         self.done = False
         self.error: BaseException | None = None
         start()
         # A thread inherits this mask, which leaves every signal to the main thread.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            _thread.start_new_thread(self._run, (work,))
+            _thread.start_new_thread(self._run, (lambda: work(*arguments),))
         except RuntimeError as error:
             raise exits.Failure(f"{error}: too many processes, or too little memory") from None
         finally:
@@ -118,7 +118,7 @@ def wait(condition: "Callable[[], object]", timeout: float | None = None) -> boo
     if condition() or (timeout is not None and timeout <= 0):
         return bool(condition())
     cancel = Bell()
-    clock = None if timeout is None else Task(lambda: cancel.wait(timeout))
+    clock = None if timeout is None else Task(cancel.wait, timeout)
     try:
         while not condition():
             if clock and clock.done:
@@ -134,12 +134,12 @@ def sleep(seconds: float) -> None:
     wait(lambda: False, seconds)
 
 
-def call(work: "Callable[[], object]", timeout: float | None = None) -> bool:
+def call(work: "Callable[..., object]", *arguments: object, timeout: float | None = None) -> bool:
     """Make a blocking call that signals can end. False if the time ran out first."""
     if not _watched and timeout is None:
-        work()
+        work(*arguments)
         return True
-    task = Task(work)
+    task = Task(work, *arguments)
     wait(lambda: task.done, timeout)
     task.check()
     return task.done
@@ -157,8 +157,17 @@ def deliver(task: Task, timeout: float | None = None) -> bool:
     return task.done
 
 
+def announce(say: "Callable[[str], None]", message: str) -> None:
+    """Say why we are about to kill, without letting a stalled stderr prevent the kill."""
+    call(say, message, timeout=PARTING_GRACE)
+
+
 def remaining(deadline: float | None) -> float | None:
     return None if deadline is None else max(deadline - time.monotonic(), 0)
+
+
+def sooner(timeout: float | None, other: float) -> float:
+    return other if timeout is None else min(timeout, other)
 
 
 def deadline_after(seconds: float | None) -> float | None:

@@ -137,11 +137,11 @@ class Tree:
         for number in sequence[:-1]:
             send(number)
             send(signal.SIGCONT)
-            exits.log(f"sent SIG{signals.name(number)}")
+            loop.announce(exits.log, f"sent SIG{signals.name(number)}")
             if self._wait_until_gone(grace):
                 return
         if self._kill():
-            exits.log("sent SIGKILL")
+            loop.announce(exits.log, "sent SIGKILL")
         deadline = time.monotonic() + _KILL_PATIENCE
         while not self._wait_until_gone(_POLL_INTERVAL) and time.monotonic() < deadline:
             self._kill()
@@ -159,6 +159,5 @@ class Tree:
         while members := self.members():
             if not loop.remaining(deadline):
                 return False
-            pid = members[0].pid
-            loop.call(lambda pid=pid: wait_for_exit(pid, loop.remaining(deadline)))  # type: ignore[misc]
+            loop.call(wait_for_exit, members[0].pid, loop.remaining(deadline))
         return True

@@ -3,6 +3,7 @@
 import errno
 import os
 import select
+import time
 
 from common import loop, output
 
@@ -21,13 +22,14 @@ class Sink:
     destination: int | None = None
     # When `flush` should be called, by the monotonic clock.
     flush_at: float | None = None
+    largest_write = output.BLOCK
 
     def begin(self, pid: int, source: int) -> None:
         """The command has started."""
 
     def take(self, source: int) -> int:
         """Consume what is ready, and return how much that was."""
-        data = os.read(source, output.BLOCK)
+        data = os.read(source, self.largest_write)
         if data:
             self.write(data)
         return len(data)
@@ -42,6 +44,23 @@ class Sink:
         """No more will come."""
 
 
+class Ending:
+    """Tells one command's pumps that it has ended, and for how long all of them have been quiet."""
+
+    def __init__(self) -> None:
+        # Hangs up when the command has ended.
+        self.descriptor, self._writer = os.pipe()
+        self.busy: set[Pump] = set()
+        self.last_heard = 0.0
+
+    def begin(self) -> None:
+        self.last_heard = time.monotonic()
+        os.close(self._writer)
+
+    def patience(self) -> float:
+        return QUIET_TIME if self.busy else max(self.last_heard + QUIET_TIME - time.monotonic(), 0)
+
+
 class Pump:
     """Feeds a sink until the stream ends, and then closes the source."""
 
@@ -49,16 +68,16 @@ class Pump:
         self,
         source: int,
         sink: Sink,
-        command_ended: int,
+        ending: Ending,
         on_reader_gone: "Callable[[], None] | None" = None,
     ) -> None:
-        """`command_ended` hangs up when it has. `on_reader_gone` is for a pseudo-terminal."""
+        """`on_reader_gone` is for a source that is a pseudo-terminal."""
         self.complete = False
         self.left_open = False
         self.abandoned = False
         self._source = source
         self._sink = sink
-        self._command_ended = command_ended
+        self._ending = ending
         self._on_reader_gone = on_reader_gone
         self.task = loop.Task(self._run)
 
@@ -77,16 +96,18 @@ class Pump:
         sink = self._sink
         poller = select.poll()
         poller.register(self._source, select.POLLIN)
-        poller.register(self._command_ended, select.POLLIN)
+        poller.register(self._ending.descriptor, select.POLLIN)
         to_pipe = sink.destination is not None and output.is_pipe(sink.destination)
         if sink.destination is not None and to_pipe and not self._on_reader_gone:
             poller.register(sink.destination, 0)
-        patience = None
+        ended = False
         moved = 0
         while not self.abandoned:
             if loop.remaining(sink.flush_at) == 0:
                 sink.flush()
-            timeout = patience if sink.flush_at is None else loop.remaining(sink.flush_at)
+            timeout = loop.remaining(sink.flush_at)
+            if ended and timeout is None:
+                timeout = self._ending.patience()
             ready = dict(poller.poll(None if timeout is None else timeout * 1000))
             if sink.destination in ready and ready.get(self._source) != select.POLLHUP:
                 raise BrokenPipeError
@@ -100,17 +121,21 @@ class Pump:
                     if sink.destination is not None:
                         output.widen(sink.destination)
                 moved += count
-            elif self._command_ended in ready:
-                poller.unregister(self._command_ended)
-                patience = QUIET_TIME
-            elif sink.flush_at is None:
+            elif self._ending.descriptor in ready:
+                poller.unregister(self._ending.descriptor)
+                ended = True
+            elif ended and sink.flush_at is None and not self._ending.patience():
                 self.left_open = True
                 return
 
     def _take(self) -> int:
+        self._ending.busy.add(self)
         try:
             return self._sink.take(self._source)
         except OSError as error:
             if self._on_reader_gone and error.errno == errno.EIO:
                 return 0  # How a pseudo-terminal says that its last writer is gone.
             raise
+        finally:
+            self._ending.last_heard = time.monotonic()
+            self._ending.busy.remove(self)

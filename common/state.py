@@ -54,6 +54,18 @@ def open_file(path: str, flags: int, mode: int = 0o666) -> int:
     return descriptor
 
 
+def open_directory(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise exits.cannot("open directory", path, error) from None
+
+
+def numbered(path: str, count: int) -> list[str]:
+    """The files of N slots. The first has the plain name, so that any N shares it."""
+    return [path, *(f"{path}.{number}" for number in range(1, count))]
+
+
 def remove(path: str) -> None:
     try:
         os.unlink(path)

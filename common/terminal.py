@@ -97,7 +97,7 @@ class JobControl:
         try:
             fcntl.lockf(tty, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         except (BlockingIOError, PermissionError):
-            self._turn = loop.Task(lambda: fcntl.lockf(tty, fcntl.LOCK_EX, 1, byte))
+            self._turn = loop.Task(fcntl.lockf, tty, fcntl.LOCK_EX, 1, byte)
             return False
         except OSError:
             pass  # This system does not lock terminals.

@@ -112,7 +112,9 @@ class Attempt:
         if timed_out:
             self.out_of_time = total_is_nearer
             limit = (self.settings.total_timeout if total_is_nearer else timeout) or 0
-            exits.log(f"attempt {self.number} timed out after {durations.show(limit)}")
+            loop.announce(
+                exits.log, f"attempt {self.number} timed out after {durations.show(limit)}"
+            )
             child.terminate(self.settings.signals, min(limit / 2, LONGEST_GRACE))
         self.status = child.finish(loop.remaining(self.deadline))
         self.outcome = child.outcome
@@ -133,9 +135,8 @@ class Attempt:
         return self.status in codes if codes else self.status != 0 and self.started
 
     def emit_held_output(self, stream: int) -> None:
-        held = self.held
-        if held and held.size:
-            loop.deliver(loop.Task(lambda: held.send(stream)))
+        if self.held and self.held.size:
+            loop.deliver(loop.Task(self.held.send, stream))
 
 
 def next_delay(settings: Settings, attempt: int) -> float:

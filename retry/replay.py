@@ -48,7 +48,7 @@ class Recorded(Stdin):
         return self._reader
 
     def feed(self, last: bool) -> None:
-        self._feeder = loop.Task(lambda: self._feed(last))
+        self._feeder = loop.Task(self._feed, last)
 
     def close(self) -> None:
         os.close(self._stop_writer)

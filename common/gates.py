@@ -1,0 +1,43 @@
+"""What once, ratelimit and sqlock do when the way is barred: wait, skip or fail."""
+
+from common import durations, exits, loop
+from common.options import Arguments, Option, whole_number
+
+OPTIONS = (
+    Option("-w --wait"),
+    Option("-s --skip"),
+    Option("-f --fail"),
+    Option("-t --timeout", "DUR"),
+    Option("-E --busy-exit", "STATUS"),
+    Option("-l --label", "LABEL"),
+)
+
+
+class Gate:
+    def __init__(self, arguments: Arguments, default: str = "--wait") -> None:
+        self.label = arguments.text("--label")
+        self._timeout = arguments.get("--timeout", durations.parse, None)
+        self._busy_status = arguments.get("--busy-exit", whole_number(0, 255), None)
+        mode = arguments.one_of("--wait", "--skip", "--fail")
+        mode = mode or (default if self._timeout is None else "--wait")
+        self.waits = mode == "--wait"
+        self.skips = mode == "--skip"
+        self._deadline = loop.deadline_after(self._timeout)
+
+    def patience(self) -> float | None:
+        """How much longer we may wait; None is for ever."""
+        return loop.remaining(self._deadline) if self.waits else 0
+
+    def turn_away(self, reason: str) -> int:
+        """Say what this mode says when the command does not get to run, and return the status."""
+        if self.waits:
+            exits.say(f"timed out after {durations.show(self._timeout or 0)}: {reason}")
+            return exits.TIMED_OUT
+        if self.skips:
+            exits.log(f"skipping: {reason}")
+            return self._busy_status or 0
+        return self.refuse(reason)
+
+    def refuse(self, reason: str) -> int:
+        exits.say(reason)
+        return exits.FAILED if self._busy_status is None else self._busy_status
