@@ -11,6 +11,9 @@ ORDINARY_RUNS = {
     "memoize": ["memoize", "-t", "5m", "echo", "hi"],
     "retry": ["retry", "-n", "3", "-b", "2", "-j", "0.2", "-t", "1h", "echo", "hi"],
     "prefix": ["prefix", "-p", "%T %n", "echo", "hi"],
+    "once": ["once", "-l", "job", "echo", "hi"],
+    "ratelimit": ["ratelimit", "-s", "-i", "6h", "echo", "hi"],
+    "watchdog": ["watchdog", "-i", "1h", "echo", "hi"],
 }
 
 

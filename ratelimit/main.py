@@ -1,0 +1,101 @@
+"""ratelimit: bound how often a command starts."""
+
+import os
+import time
+
+from common import child, command, durations, exits, gates, keys, locks, loop, program, state
+from common.options import FOREGROUND, Arguments, Option, whole_number
+
+OPTIONS = (
+    Option("-i --interval", "DUR", env="RATELIMIT_INTERVAL"),
+    Option("-n --count", "N"),
+    *gates.OPTIONS,
+    Option("-d --dir", "DIR", env="RATELIMIT_DIR"),
+    FOREGROUND,
+)
+# The directory's lock is held for microseconds, unless its holder was suspended.
+LOCK_PATIENCE = 10.0
+
+
+class Settings:
+    def __init__(self, arguments: Arguments) -> None:
+        self.gate = gates.Gate(arguments)
+        self.interval = arguments.get("--interval", durations.parse, 1.0)
+        self.count = arguments.get("--count", whole_number(1, 100_000), 1)
+        self.directory = arguments.text("--dir")
+        self.foreground = arguments.has("--foreground")
+        self.command = arguments.command()
+
+
+def stamp(path: str) -> None:
+    descriptor = state.open_file(path, os.O_RDONLY)
+    now = time.time_ns()
+    try:
+        try:
+            os.utime(descriptor, ns=(now, now))
+        except PermissionError:
+            os.utime(descriptor)  # On another user's file, only the kernel's coarser "now".
+    except OSError as error:
+        raise exits.cannot("stamp", path, error) from None
+    finally:
+        os.close(descriptor)
+
+
+def age(path: str) -> float:
+    try:
+        stamped = os.lstat(path).st_mtime_ns
+    except FileNotFoundError:
+        return float("inf")
+    seconds = (time.time_ns() - stamped) / 1e9
+    if seconds < 0:
+        stamp(path)  # From the future: count it as now, so that it costs one interval.
+    return max(seconds, 0)
+
+
+def claim(settings: Settings, path: str) -> float:
+    """Stamp the oldest slot and return 0, or return how long it still has to cool down."""
+    directory = state.directory("ratelimit", settings.directory)
+    lock = state.open_directory(directory)
+    patience = settings.gate.patience()
+    if not locks.lock(lock, None if patience is None else max(patience, LOCK_PATIENCE)):
+        raise exits.Failure(f"another process keeps the state directory locked: '{directory}'")
+    try:
+        oldest, slot = max((age(slot), slot) for slot in state.numbered(path, settings.count))
+        if oldest < settings.interval:
+            return settings.interval - oldest
+        stamp(slot)
+        return 0
+    finally:
+        locks.release(lock)
+
+
+def wait_for_slot(settings: Settings, path: str, cooldown: float) -> float:
+    """Returns as `claim` does."""
+    line = locks.Line(state.open_file(f"{path}.queue", os.O_RDONLY))
+    while cooldown and (patience := settings.gate.patience()) != 0:
+        if line.first:
+            loop.sleep(loop.sooner(patience, cooldown))
+        else:
+            line.wait(patience)
+        cooldown = claim(settings, path)
+    line.leave()
+    return cooldown
+
+
+def ratelimit(arguments: Arguments) -> int:
+    settings = Settings(arguments)
+    command.find(settings.command[0])  # A typo must not spend the slot.
+    label = settings.gate.label
+    key = keys.of_label(label) if label else keys.of_fields(settings.command)
+    path = f"{state.directory('ratelimit', settings.directory)}/{key}"
+    cooldown = claim(settings, path)
+    if cooldown and settings.gate.waits:
+        exits.log(f"waiting: cooldown {durations.show(cooldown)} remaining")
+        cooldown = wait_for_slot(settings, path, cooldown)
+    if cooldown:
+        return settings.gate.turn_away(f"cooldown {durations.show(cooldown)} remaining")
+    return child.run(settings.command, settings.foreground)
+
+
+def main() -> None:
+    program.run("ratelimit", OPTIONS, ratelimit)

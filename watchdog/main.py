@@ -1,0 +1,135 @@
+"""watchdog: kill a command that stalls."""
+
+import os
+import time
+
+from common import durations, exits, loop, output, program, signals
+from common.child import Child
+from common.options import FOREGROUND, Arguments, Option
+from common.pump import Sink
+
+OPTIONS = (
+    Option("-i --idle", "DUR"),
+    Option("-g --grace", "DUR"),
+    Option("-e --stderr"),
+    Option("-s --signal", "SIGNAL"),
+    Option("--report"),
+    Option("--on-stall", "CMD"),
+    Option("--pty"),
+    FOREGROUND,
+)
+
+
+def parse_idle(text: str) -> float:
+    seconds = durations.parse(text)
+    if not seconds:
+        raise ValueError("it must be more than 0")
+    return seconds
+
+
+class Settings:
+    def __init__(self, arguments: Arguments) -> None:
+        self.idle = arguments.get("--idle", parse_idle, 60.0)
+        self.grace = arguments.get("--grace", durations.parse, 10.0)
+        self.watch_stderr = arguments.has("--stderr")
+        self.signals = signals.sequence(arguments.all("--signal", signals.parse))
+        self.report = arguments.has("--report")
+        self.on_stall = arguments.text("--on-stall")
+        self.pty = arguments.has("--pty")
+        self.foreground = arguments.has("--foreground")
+        self.command = arguments.command()
+
+
+class Watched(Sink):
+    """Passes a stream on, and knows when it last moved."""
+
+    destination: int
+
+    def __init__(self, destination: int) -> None:
+        self.destination = destination
+        self._pipe_to_pipe = False
+        self._passing = False
+        self._passed_at = time.monotonic()
+
+    def begin(self, pid: int, source: int) -> None:
+        self._pipe_to_pipe = output.is_pipe(source) and output.is_pipe(self.destination)
+        self._passed_at = time.monotonic()
+
+    def take(self, source: int) -> int:
+        self._passing = True
+        try:
+            if self._pipe_to_pipe:
+                count = output.splice(source, self.destination)
+            else:
+                count = super().take(source)
+            if count:
+                self._passed_at = time.monotonic()
+            return count
+        finally:
+            self._passing = False
+
+    def write(self, data: bytes) -> None:
+        output.write(self.destination, data)
+
+    def last_progress(self) -> float:
+        """Waiting for a slow reader is not the command's fault."""
+        return time.monotonic() if self._passing else self._passed_at
+
+
+def stalls(child: Child, streams: list[Watched], idle: float) -> bool:
+    """Wait until the command ends or stalls."""
+    left = idle
+    while not child.wait(left):
+        now = time.monotonic()
+        left = max(loop.resumed_at, *(stream.last_progress() for stream in streams)) + idle - now
+        if left <= 0:
+            return True
+    return False
+
+
+def run_hook(script: str, pid: int, grace: float) -> None:
+    os.environ["WATCHDOG_PID"] = str(pid)
+    # Its output is diagnosis, and must not mix with the command's.
+    hook = Child(["/bin/sh", "-c", f"exec >&2 </dev/null; {script}"])
+    if not hook.wait(grace):
+        hook.terminate([signals.signal.SIGKILL], 0)
+    hook.finish()
+
+
+def handle_stall(settings: Settings, child: Child) -> None:
+    from common.processes import Tree
+    from watchdog import report
+
+    message = f"stalled: no output for {durations.show(settings.idle)}; ending pid {child.pid}"
+    loop.announce(exits.say, message)
+    tree = Tree(child.pid, leads_group=not child.foreground)
+    if settings.report:
+        loop.announce(report.show, report.describe(tree.members()))
+    try:
+        if settings.on_stall:
+            run_hook(settings.on_stall, child.pid, settings.grace)
+    finally:
+        tree.end(settings.signals, settings.grace, child.send)
+
+
+def watchdog(arguments: Arguments) -> int:
+    settings = Settings(arguments)
+    streams = [Watched(1)]
+    if settings.watch_stderr and not output.same_destination(1, 2):
+        streams.append(Watched(2))
+    child = Child(
+        settings.command,
+        stdout=streams[0],
+        stderr=streams[-1] if settings.watch_stderr else None,
+        pty=settings.pty,
+        foreground=settings.foreground,
+    )
+    stalled = stalls(child, streams, settings.idle)
+    if stalled:
+        handle_stall(settings, child)
+    status = child.finish()
+    return exits.TIMED_OUT if stalled and status == 0 else child.outcome
+
+
+def main() -> None:
+    program.run("watchdog", OPTIONS, watchdog)

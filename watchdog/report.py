@@ -1,0 +1,26 @@
+"""The process tree of a stalled command, as a table."""
+
+import os
+
+from common import exits, output, processes
+
+
+def describe(members: list[processes.Process]) -> str:
+    pids = {process.pid for process in members}
+    pending = [(process, 0) for process in reversed(members) if process.parent not in pids]
+    rows = [f"{'PID':>7} STATE {'WCHAN':<22} COMMAND"]
+    while pending:
+        process, depth = pending.pop()
+        channel = processes.read_proc(process.pid, "wchan").decode().removeprefix("0") or "-"
+        words = processes.read_proc(process.pid, "cmdline").rstrip(b"\0").replace(b"\0", b" ")
+        command = "  " * depth + exits.printable(os.fsdecode(words))
+        rows.append(f"{process.pid:>7} {process.state:<5} {channel:<22} {command}")
+        pending += [(each, depth + 1) for each in reversed(members) if each.parent == process.pid]
+    return "".join(f"{row}\n" for row in rows)
+
+
+def show(table: str) -> None:
+    try:
+        output.write(2, table.encode())
+    except (BrokenPipeError, exits.Failure):
+        return  # The kill must go ahead.
