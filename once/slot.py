@@ -10,6 +10,14 @@ from common import exits, keys, locks, state
 _LONGEST_RECORD = 32
 
 
+def _pids_of(pid: int) -> list[int]:
+    """A process in a container knows itself by another pid."""
+    from common import processes
+
+    line = processes.read_proc(pid, "status").partition(b"\nNSpid:")[2].partition(b"\n")[0]
+    return [pid, *map(int, line.split())]
+
+
 class Slot:
     def __init__(self, directory: int, path: str) -> None:
         self.path = path
@@ -21,13 +29,11 @@ class Slot:
         self._byte = int(keys.of_label(os.path.basename(path))[:15], 16)
 
     def open(self) -> int:
-        is_new = not os.path.lexists(self.path)
+        if not os.path.lexists(self.path):
+            self._create()
         # NFS locks only files open for writing; another user's file may not allow that.
-        writable = is_new or os.access(self.path, os.W_OK)
+        writable = os.access(self.path, os.W_OK) or not os.path.lexists(self.path)
         self.descriptor = state.open_file(self.path, os.O_RDWR if writable else os.O_RDONLY)
-        if is_new and os.fstat(self.descriptor).st_uid == os.geteuid():
-            # A ratelimit with our directory and label would take this file for a recent run.
-            os.utime(self.descriptor, (0, 0))
         return self.descriptor
 
     def try_take(self) -> bool:
@@ -63,9 +69,39 @@ class Slot:
             descriptor = os.open(self._record, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             with open(descriptor, "rb", buffering=0) as record:
                 age = time.time() - os.fstat(descriptor).st_mtime
-                return int(record.read(_LONGEST_RECORD) or b""), max(age, 0)
+                pid = int(record.read(_LONGEST_RECORD) or b"")
         except (OSError, ValueError):
             return None
+        # A once that was KILLed leaves its record behind.
+        return None if self._taken_by_other_than(pid) else (pid, max(age, 0))
+
+    def _taken_by_other_than(self, pid: int) -> bool:
+        """Whether Linux says so. It may name nobody, as when the taker has died."""
+        try:
+            file = os.lstat(self.path)
+            with open("/proc/locks", "rb") as table:
+                rows = [line.split() for line in table]
+        except OSError:
+            return False
+        name = b"%02x:%02x:%d" % (os.major(file.st_dev), os.minor(file.st_dev), file.st_ino)
+        takers = [int(row[4]) for row in rows if row[1] == b"FLOCK" and row[5] == name]
+        return any(taker > 0 and pid not in _pids_of(taker) for taker in takers)
+
+    def _create(self) -> None:
+        """The file must be old from its first instant, and so is made under another name.
+
+        A ratelimit with our directory and label would take a new file for a recent run.
+        """
+        draft = f"{self.path}.{os.getpid()}.new"
+        try:
+            os.close(state.open_file(draft, os.O_RDONLY))
+            try:
+                os.utime(draft, (0, 0))
+                os.link(draft, self.path)
+            finally:
+                os.unlink(draft)
+        except (OSError, exits.Failure):
+            return  # Another was first, or else `open` will create it or say what is wrong.
 
     def _write_record(self) -> None:
         try:
