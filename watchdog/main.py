@@ -90,7 +90,8 @@ def stalls(child: Child, streams: list[Watched], idle: float) -> bool:
 def run_hook(script: str, pid: int, grace: float) -> None:
     os.environ["WATCHDOG_PID"] = str(pid)
     # Its output is diagnosis, and must not mix with the command's.
-    hook = Child(["/bin/sh", "-c", f"exec >&2 </dev/null; {script}"])
+    destination = "/dev/null" if 2 in program.closed_streams else "&2"
+    hook = Child(["/bin/sh", "-c", f"exec >{destination} </dev/null; {script}"])
     if not hook.wait(grace):
         hook.terminate([signals.signal.SIGKILL], 0)
     hook.finish()
