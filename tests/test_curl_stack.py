@@ -55,7 +55,8 @@ def test_eight_downloads_are_retried_then_served_from_the_cache(server):
     server.failures = 2
     first = fetch(server)
     assert_whole_pages(first)
-    assert first.stderr.count("503") == 2 * len(PAGES)
+    # Count lines only: the curls write their messages a byte at a time, into each other.
+    assert first.stderr.count("\n") == 2 * len(PAGES)
 
     second = fetch(server)
     assert_whole_pages(second)
