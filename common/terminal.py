@@ -8,7 +8,7 @@ import fcntl
 import os
 import termios
 
-from common import loop, processes, signals
+from common import loop, output, processes, signals
 from common.signals import signal
 
 _WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
@@ -45,6 +45,8 @@ class JobControl:
     def on_stopped(self, number: int) -> None:
         """The command has stopped."""
         self.stopped = number
+        if self._stop_requested == signal.SIGTSTP and number in _WANTS_TERMINAL:
+            self._stop_requested = 0  # It let that Ctrl-Z pass, and now has a question.
         if self._stop_requested:
             self._suspend(self._stop_requested, whole_group=False)
         elif self._tty is None or number == signal.SIGSTOP:
@@ -69,6 +71,9 @@ class JobControl:
 
     def close(self) -> bool:
         """The command has ended. Returns whether it held the terminal."""
+        if self._lent and self._foreground_group() is None:
+            # The terminal is gone, and the kernel tells only the group that held it.
+            os.killpg(os.getpgrp(), signal.SIGHUP)
         held = self._take_back()
         if self._tty is not None:
             os.close(self._tty)
@@ -83,7 +88,7 @@ class JobControl:
         if not self._take_turn():
             return
         self._take_back()
-        if self._in_foreground():
+        if self._in_foreground() or self._lent_by_neighbour():
             self._lend()
             self._resume_command()
         else:
@@ -93,6 +98,10 @@ class JobControl:
         """Wrappers in one job, as under xargs -P, queue for the byte at their group's number."""
         if self._tty is None or self._has_turn or self._turn:
             return self._has_turn
+        if output.is_pipe(0):
+            # The one ahead of us may be our writer, which cannot end until we have read.
+            self._has_turn = True
+            return True
         tty, byte = self._tty, os.getpgrp()
         try:
             fcntl.lockf(tty, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
@@ -112,6 +121,12 @@ class JobControl:
 
     def _in_foreground(self) -> bool:
         return self._foreground_group() == os.getpgrp()
+
+    def _lent_by_neighbour(self) -> bool:
+        """Whether the terminal is with the command of another wrapper in our job."""
+        job = set(_members(os.getpgrp())) - set(processes.ancestors(os.getpid()))
+        holders = _members(self._foreground_group())
+        return bool(holders) and not job.isdisjoint(processes.ancestors(holders[0]))
 
     def _give_to(self, group: int) -> bool:
         if self._tty is None:
@@ -133,7 +148,7 @@ class JobControl:
             return False
         if holder != self._group:
             # The command passed it on, and may have been killed before it could take it back.
-            members = [process.pid for process in processes.living() if process.group == holder]
+            members = _members(holder)
             if members and os.getpid() not in processes.ancestors(members[0]):
                 return False
         return self._give_to(os.getpgrp())
@@ -169,6 +184,10 @@ class JobControl:
             os.setpgid(0, own_group)
             return False
         return True
+
+
+def _members(group: int | None) -> list[int]:
+    return [process.pid for process in processes.living() if process.group == group]
 
 
 def open_for_output() -> tuple[int, int]:
