@@ -1,7 +1,6 @@
 """The one way to run a command: in a group of its own, with us standing in for it outside."""
 
 import errno
-import fcntl
 import os
 
 from common import command, exits, loop, program, signals
@@ -14,9 +13,6 @@ if TYPE_CHECKING:
 
     from common.pump import Pump, Sink
     from common.terminal import JobControl
-
-# Shell scripts take 3 to 9 for their own redirections, which would close a lock there.
-_FIRST_KEPT_DESCRIPTOR = 10
 
 
 class Child:
@@ -94,7 +90,7 @@ class Child:
             for number, descriptor in streams.items():
                 os.dup2(descriptor, number)
             for descriptor in keep:
-                fcntl.fcntl(descriptor, fcntl.F_DUPFD, _FIRST_KEPT_DESCRIPTOR)
+                command.pass_on(descriptor)
             loop.restore()
             if wrapper:
                 command.become_wrapper(wrapper, self.path, arguments)

@@ -1,6 +1,7 @@
 """Finding a command as a shell would, and becoming it."""
 
 import errno
+import fcntl
 import os
 import sys
 
@@ -70,6 +71,11 @@ def fusable(path: str) -> str:
 
 def _script_directory(path: str) -> str:
     return os.path.dirname(os.path.realpath(path))
+
+
+def pass_on(lock: int) -> None:
+    """Leave the command a copy, above the numbers that shell scripts take for redirections."""
+    fcntl.fcntl(lock, fcntl.F_DUPFD, 10)
 
 
 def become(path: str, arguments: list[str]) -> "NoReturn":

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
 _POLL_INTERVAL = 0.05
+_SESSION_SCANS = 4
 # A process in uninterruptible sleep outlasts KILL for as long as its device does not answer.
 _KILL_PATIENCE = 5.0
 
@@ -36,12 +37,20 @@ def read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
-def _has_proc() -> bool:
+def has_proc() -> bool:
     return os.path.exists("/proc/self/stat")
 
 
+def _stat_fields(pid: int) -> list[str]:
+    return read_proc(pid, "stat").rpartition(b")")[2].decode().split()
+
+
+def _pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
 def _from_proc(pid: int) -> Process | None:
-    fields = read_proc(pid, "stat").rpartition(b")")[2].decode().split()
+    fields = _stat_fields(pid)
     # A process whose first thread has exited looks like a zombie.
     if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
         return None
@@ -55,25 +64,48 @@ def _from_ps() -> list[Process]:
     listing = subprocess.run(["ps", "-A", *columns], capture_output=True, text=True, check=True)
     found = []
     for pid, parent, group, state in map(str.split, listing.stdout.splitlines()):
-        try:
-            session = os.getsid(int(pid))
-        except OSError:
-            continue
-        if state[0] != "Z":
+        if state[0] != "Z" and (session := _session_of(int(pid))) is not None:
             found.append(Process(int(pid), int(parent), int(group), session, state[0], ""))
     return found
 
 
 def living() -> list[Process]:
     """Every process but the zombies."""
-    if not _has_proc():
+    if not has_proc():
         return _from_ps()
-    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return [process for process in map(_from_proc, pids) if process]
+    return [process for process in map(_from_proc, sorted(_pids())) if process]
+
+
+def in_session(session: int) -> list[int]:
+    """Some live members of a session, unless there are none. Far cheaper than `living`."""
+    if not has_proc():
+        return [process.pid for process in _from_ps() if process.session == session]
+    seen: set[int] = set()
+    # A member may fork and exit behind our back, so look at the newcomers too.
+    for _ in range(_SESSION_SCANS):
+        newcomers = _pids() - seen
+        members = [pid for pid in newcomers if _session_of(pid) == session and _from_proc(pid)]
+        if members or not newcomers:
+            break
+        seen |= newcomers
+    return members
+
+
+def _session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
+def parent_of(pid: int) -> int:
+    """Even of a zombie; 0 if /proc does not tell."""
+    fields = _stat_fields(pid)
+    return int(fields[1]) if fields else 0
 
 
 def find(pid: int) -> Process | None:
-    if _has_proc():
+    if has_proc():
         return _from_proc(pid)
     return next((process for process in _from_ps() if process.pid == pid), None)
 

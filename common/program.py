@@ -28,19 +28,27 @@ def run(
     needs_arguments: bool = True,
     mixed: bool = False,
 ) -> "NoReturn":
-    """Parse the command line, call `policy`, and exit with its status; -N dies of signal N."""
-    exits.tool = tool
-    words = sys.argv[1:]
-    try:
+    """Parse the command line, and end as `policy` says."""
+
+    def start() -> int:
         _undo_python_start_up()
+        words = sys.argv[1:]
         arguments = Arguments([*STANDARD, *table], words, mixed)
         exits.verbose = arguments.has("--verbose")
         if arguments.has("--help") or (needs_arguments and not words):
-            status = _show(_read_help(help_file or f"{tool}/help.txt"))
-        elif arguments.has("--version"):
-            status = _show(f'{{\n  "Path": "runutils/{tool}",\n  "Version": "{__version__}"\n}}\n')
-        else:
-            status = policy(arguments)
+            return _show(_read_help(help_file or f"{tool}/help.txt"))
+        if arguments.has("--version"):
+            return _show(f'{{\n  "Path": "runutils/{tool}",\n  "Version": "{__version__}"\n}}\n')
+        return policy(arguments)
+
+    exits.tool = tool
+    end_with(start)
+
+
+def end_with(work: "Callable[[], int]") -> "NoReturn":
+    """Exit with the status that `work` returns, or explain what it raises. -N dies of signal N."""
+    try:
+        status = work()
     except exits.Interrupted as interrupted:
         status = -interrupted.number
     except BrokenPipeError:

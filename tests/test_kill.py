@@ -59,7 +59,7 @@ def test_ps_stands_in_where_there_is_no_proc(spawn, monkeypatch):
     need("ps")
     shell = spawn("sh", "-c", "sleep 600 & echo $!; wait")
     sleeper = int(shell.stdout.readline())
-    monkeypatch.setattr(processes, "_has_proc", lambda: False)
+    monkeypatch.setattr(processes, "has_proc", lambda: False)
     tree = processes.Tree(shell.pid)
     assert {process.pid for process in tree.members()} == {shell.pid, sleeper}
     assert processes.ancestors(sleeper)[:2] == [shell.pid, os.getpid()]
