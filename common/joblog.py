@@ -1,0 +1,135 @@
+"""A job's log, in the format that C nq shares. The job is unfinished while the log is flocked."""
+
+import fcntl
+import os
+import stat
+
+from common import exits, locks
+
+STARTED = b"\n\n"
+_EXITED = b"\n[exited with status "
+_KILLED = b"\n[killed by signal "
+_LONGEST_STATUS_LINE = 32
+_BLOCK = 64 * 1024
+_PLAIN = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=%@:,./"
+
+
+def is_id(name: str) -> bool:
+    """`,` then 11 hex digits of epoch milliseconds, `.` and a pid."""
+    stamp, pid = name[1:12], name[13:]
+    is_hex = not stamp.strip("0123456789abcdef")
+    return name[:1] + name[12:13] == ",." and is_hex and pid.isascii() and pid.isdigit()
+
+
+def make_id(milliseconds: int, pid: int) -> str:
+    return f",{milliseconds:011x}.{pid}"
+
+
+def milliseconds_of(job_id: str) -> int:
+    return int(job_id[1:12], 16)
+
+
+def quote(words: list[str]) -> str:
+    """As sh reads them back."""
+    return " ".join(
+        word if word and not word.strip(_PLAIN) else "'" + word.replace("'", "'\\''") + "'"
+        for word in words
+    )
+
+
+def header(words: list[str]) -> bytes:
+    """The first line, which lets `sh JOBID` resubmit the job."""
+    return os.fsencode("exec nq " + quote(words))
+
+
+def status_line(ending: int) -> bytes:
+    """An ending is an exit status, or -N for signal N."""
+    return (_KILLED if ending < 0 else _EXITED) + b"%d.]\n" % abs(ending)
+
+
+def status_of(ending: int) -> int:
+    return exits.SIGNALLED - ending if ending < 0 else ending
+
+
+class Log:
+    """An open log. It stays readable after it has been moved or removed."""
+
+    def __init__(self, name: str, descriptor: int) -> None:
+        self.name = name
+        self.descriptor = descriptor
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def is_unfinished(self) -> bool:
+        if not locks.try_lock(self.descriptor, fcntl.LOCK_SH):
+            return True
+        locks.unlock(self.descriptor)  # Older C nq takes any lock for a job.
+        return False
+
+    def has_run_bit(self) -> bool:
+        return bool(os.fstat(self.descriptor).st_mode & stat.S_IXUSR)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if not locks.lock(self.descriptor, timeout, fcntl.LOCK_SH):
+            return False
+        locks.unlock(self.descriptor)
+        return True
+
+    def exec_line(self) -> str:
+        """The header, which may hold quoted newlines. Empty if the log was truncated."""
+        line = os.pread(self.descriptor, 4096, 0)
+        if not line.startswith(b"exec "):
+            return ""
+        end = 0
+        while True:
+            if (end := line.find(b"\n", end)) < 0:
+                end = len(line)
+                if not (more := os.pread(self.descriptor, end, end)):
+                    break
+                line += more
+            elif _ends_quoted(line[:end]):
+                end += 1
+            else:
+                break
+        return os.fsdecode(line[:end])
+
+    def ending(self) -> int | None:
+        """From the last status line, which a daemon's output may follow. None if there is none."""
+        end = os.fstat(self.descriptor).st_size
+        # Nobody has closed a log that still has its run bit, so a line within is the job's output.
+        first = max(end - _LONGEST_STATUS_LINE, 0) if self.has_run_bit() else 0
+        while end > first:
+            start = max(end - _BLOCK, first)
+            block = os.pread(self.descriptor, end - start + _LONGEST_STATUS_LINE, start)
+            at = len(block)
+            while (at := block.rfind(b"\n[", 0, at)) >= 0:
+                line = block[at : at + _LONGEST_STATUS_LINE].partition(b".]\n")[0]
+                for opening, sign in ((_EXITED, 1), (_KILLED, -1)):
+                    if (number := line.removeprefix(opening)).isdigit():
+                        return sign * int(number)
+            end = start
+        return None
+
+
+def _ends_quoted(text: bytes) -> bool:
+    quoted = False
+    for piece in text.split(b"'")[:-1]:
+        quoted = not quoted and not piece.endswith(b"\\")
+    return quoted
+
+
+def open_log(path: str, directory: int | None = None) -> Log | None:
+    """None if it is gone, not ours to read, or no regular file."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=directory)
+    except OSError as error:
+        import errno
+
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.EIO, errno.ENOMEM):
+            raise exits.cannot("open", path, error) from None
+        return None
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        return Log(path.rpartition("/")[2], descriptor)
+    os.close(descriptor)
+    return None

@@ -1,0 +1,56 @@
+"""nq -k: ending jobs, and nothing that merely has a job's old pid."""
+
+import os
+from functools import partial
+
+from common import exits, holders, joblog, processes, signals
+from common.joblog import Log
+from common.signals import signal
+
+GRACE = 5.0
+
+
+def cancel(logs: list[Log]) -> int:
+    """Newest first, so that ending one job starts none of the others."""
+    logs = sorted(logs, key=lambda log: log.name, reverse=True)
+    waiting = [log for log in logs if not log.has_run_bit() and _pid_of(log)]
+    for log in waiting:
+        _send(log, signal.SIGTERM)
+    status = 0
+    for log in [log for log in logs if log not in waiting] + waiting:
+        if log in waiting and log.wait(GRACE):
+            continue
+        if pid := _pid_of(log):
+            tree = processes.Tree(pid, session=pid)
+            tree.end(signals.DEFAULT_SEQUENCE, GRACE, partial(_send_to_group, pid))
+        if not log.wait(GRACE):
+            exits.say(f"cannot cancel, as another user or host holds its lock: '{log.name}'")
+            status = exits.FAILED
+    return status
+
+
+def _send_to_group(pid: int, number: int) -> None:
+    # A job of C nq that is still waiting leads no group.
+    process = processes.find(pid)
+    signals.send(pid if process and process.group != pid else -pid, number)
+
+
+def _send(log: Log, number: int) -> None:
+    if pid := _pid_of(log):
+        signals.send(pid, number)
+        signals.send(pid, signal.SIGCONT)
+
+
+def _pid_of(log: Log) -> int | None:
+    """The job's pid, if the job is unfinished and that process is seen to belong to it."""
+    pid = int(log.name[13:]) if joblog.is_id(log.name) else 0
+    if not 1 < pid < 2**31 or not log.is_unfinished():
+        return None
+    if not processes.has_proc():
+        return pid
+    file = os.fstat(log.descriptor)
+    if holders.holds(pid, file):
+        return pid
+    # It may have closed its descriptors, or exited and left children.
+    relatives = [processes.parent_of(pid), *processes.in_session(pid)]
+    return pid if any(holders.holds(relative, file) for relative in relatives) else None

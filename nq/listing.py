@@ -1,0 +1,93 @@
+"""nq -l: the jobs as a table, or as JSON."""
+
+import json
+import os
+import shlex
+import unicodedata
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from common import exits, joblog
+from common.joblog import Log
+from common.options import STANDARD, Arguments
+from common.queuedir import Queue
+from nq.options import OPTIONS
+
+
+class Row(NamedTuple):
+    id: str
+    state: str
+    status: int | None
+    queued: datetime
+    ended: datetime | None
+    command: list[str]
+
+
+def read_rows(queue: Queue) -> list[Row]:
+    rows = []
+    for log in filter(None, map(queue.open, queue.ids())):
+        rows.append(_describe(log))
+        log.close()
+    return rows
+
+
+def _describe(log: Log) -> Row:
+    status = ended = None
+    if log.is_unfinished():
+        state = "running" if log.has_run_bit() else "queued"
+    elif (ending := log.ending()) is None:
+        state = "lost"
+    else:
+        state = "killed" if ending < 0 else "failed" if ending else "done"
+        status = joblog.status_of(ending)
+        ended = datetime.fromtimestamp(os.fstat(log.descriptor).st_mtime).astimezone()
+    queued = datetime.fromtimestamp(joblog.milliseconds_of(log.name) / 1000).astimezone()
+    return Row(log.name, state, status, queued, ended, _command(log.exec_line()))
+
+
+def _command(exec_line: str) -> list[str]:
+    try:
+        return Arguments([*STANDARD, *OPTIONS], shlex.split(exec_line)[2:]).operands
+    except (ValueError, exits.Failure):
+        return []
+
+
+def as_json(rows: list[Row]) -> str:
+    def timestamp(moment: datetime) -> str:
+        return moment.isoformat(timespec="milliseconds")
+
+    return json.dumps([row._asdict() for row in rows], indent=2, default=timestamp) + "\n"
+
+
+def as_table(rows: list[Row], width: int | None) -> str:
+    """Commands are cut to the width, if there is one."""
+    if not rows:
+        return ""
+    cells = [("ID", "STATE", "STATUS", "QUEUED", "ENDED")]
+    for row in rows:
+        status = "-" if row.status is None else str(row.status)
+        cells.append((row.id, row.state, status, _when(row.queued), _when(row.ended)))
+    sizes = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    commands = ["COMMAND", *(exits.printable(joblog.quote(row.command)) or "?" for row in rows)]
+    lines = (
+        " ".join([*map(str.ljust, columns, sizes), command])
+        for columns, command in zip(cells, commands, strict=True)
+    )
+    return "".join(f"{_cut(line, width) if width else line}\n" for line in lines)
+
+
+def _when(moment: datetime | None) -> str:
+    if moment is None:
+        return "-"
+    is_recent = abs(datetime.now().astimezone() - moment) < timedelta(hours=24)
+    return moment.strftime("%H:%M:%S" if is_recent else "%Y-%m-%d")
+
+
+def _cut(line: str, width: int) -> str:
+    used, kept = 0, 0
+    for char in line:
+        used += 2 if unicodedata.east_asian_width(char) in ("W", "F") else 1
+        kept += used <= width - 3
+        if used > width:
+            return line[:kept] + "..."
+    return line

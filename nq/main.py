@@ -1,0 +1,143 @@
+"""nq: a job queue with no daemon."""
+
+import os
+import sys
+import time
+
+from common import exits, joblog, output, program, queuedir, state
+from common.joblog import Log
+from common.options import STANDARD, Arguments
+from common.queuedir import Queue
+from nq import ledger
+from nq.options import OPTIONS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+USAGE = "usage: nq [-c] [-q] [-j N] [--if-ok] COMMAND... | -w | -t | -l | -k ID... (see --help)\n"
+MODES = ("--wait", "--test", "--list", "--kill", "--clean")
+NEEDS_MODE = {"--status": "--wait", "--json": "--list", "--all": "--kill"}
+# A draft is locked an instant after it is made, so an older one without a lock is abandoned.
+DRAFT_LIFETIME = 60
+
+
+def chosen_jobs(queue: Queue, ids: list[str]) -> "Iterator[Log]":
+    """The unfinished ones among those named, or among all."""
+    if not ids:
+        yield from queue.unfinished(queue.listing())
+    for log in filter(None, map(queue.locate, ids)):
+        if log.is_unfinished():
+            yield log
+        else:
+            log.close()
+
+
+def wait_for(log: Log) -> None:
+    if log.name == os.environ.get("NQJOBID") and os.getsid(0) == int(log.name[13:]):
+        raise exits.Failure(f"a job cannot wait for itself: '{log.name}'")
+    exits.log(f"waiting for {log.name}")
+    log.wait()
+
+
+def wait(queue: Queue, ids: list[str]) -> int:
+    queuedir.allow_many_open_logs()
+    for log in reversed(list(chosen_jobs(queue, ids))):
+        wait_for(log)
+    return 0
+
+
+def wait_for_status(queue: Queue, ids: list[str]) -> int:
+    queuedir.allow_many_open_logs()
+    # Unfinished logs stay open, as they may be moved or removed before we get to them.
+    jobs: list[tuple[str, Log | None, int | None]] = []
+    for name in ids or queue.ids():
+        log = queue.locate(name)
+        if log and log.is_unfinished():
+            jobs.append((name, log, None))
+        elif log:
+            jobs.append((name, None, log.ending()))
+            log.close()
+        elif (last := ledger.last_submitted(queue))[0] == os.path.basename(name):
+            jobs.append((name, None, last[1]))
+        elif ids:
+            raise exits.Failure(f"no such job: '{name}'")
+    for _, log, _ in jobs:
+        if log:
+            wait_for(log)
+    for name, log, known in jobs:
+        ending = log.ending() if log else known
+        if ending is None:
+            raise exits.Failure(f"the job was lost, and has no status: '{name}'")
+        if ending:
+            return joblog.status_of(ending)
+    return 0
+
+
+def show_list(queue: Queue, as_json: bool) -> int:
+    from nq import listing
+
+    rows = listing.read_rows(queue)
+    width = os.get_terminal_size(1).columns or 80 if os.isatty(1) else None
+    text = listing.as_json(rows) if as_json else listing.as_table(rows, width)
+    output.write(1, text.encode())
+    return 0
+
+
+def kill(queue: Queue, ids: list[str], everything: bool) -> int:
+    from nq.cancel import cancel
+
+    if bool(ids) == everything:
+        raise exits.Failure("--kill takes either job ids or --all")
+    queuedir.allow_many_open_logs()
+    status = cancel(list(chosen_jobs(queue, ids)))
+    # A well-formed id without a log is a job that has ended and been put away.
+    for typed in ids:
+        if not joblog.is_id(os.path.basename(typed)):
+            raise exits.Failure(f"not a job id: '{typed}' (nq -l lists them)")
+    return status
+
+
+def clean(queue: Queue) -> int:
+    for name in queue.listing():
+        is_draft = ledger.is_draft(name)
+        if (is_draft or joblog.is_id(name)) and (log := queue.open(name)):
+            age = time.time() - os.fstat(log.descriptor).st_mtime
+            if not log.is_unfinished() and (not is_draft or age > DRAFT_LIFETIME):
+                state.remove(f"{queue.path}/{name}")
+                exits.log(f"removed {name}")
+            log.close()
+    return 0
+
+
+def nq(arguments: Arguments) -> int:
+    if not sys.argv[1:]:
+        output.write(2, USAGE.encode())
+        return 1
+    mode = arguments.one_of(*MODES)
+    for option, needed in NEEDS_MODE.items():
+        if arguments.has(option) and mode != needed:
+            raise exits.Failure(f"{option} needs {needed}")
+    if not mode:
+        from nq.submit import Submission, submit
+
+        submit(Submission(arguments, sys.argv[1:]))
+        return 0
+    arguments.one_of(mode, "--jobs")
+    arguments.one_of(mode, "--if-ok")
+    # Ids are no command, so options may follow them.
+    arguments = Arguments([*STANDARD, *OPTIONS], sys.argv[1:], mixed=True)
+    queue, ids = Queue.chosen_by(arguments), queuedir.typed_ids(arguments)
+    if mode == "--wait":
+        return wait_for_status(queue, ids) if arguments.has("--status") else wait(queue, ids)
+    if mode == "--test":
+        return 1 if next(chosen_jobs(queue, ids), None) else 0
+    if mode == "--kill":
+        return kill(queue, ids, arguments.has("--all"))
+    if ids:
+        raise exits.Failure(f"{mode} takes no operand: '{ids[0]}'")
+    return show_list(queue, arguments.has("--json")) if mode == "--list" else clean(queue)
+
+
+def main() -> None:
+    program.run("nq", OPTIONS, nq, needs_arguments=False)

@@ -1,0 +1,23 @@
+"""nq's command line, which is also the first line of every log."""
+
+from common.options import Option
+from common.queuedir import DIRECTORY
+
+FOR_JOBS = (
+    Option("-c --remove-log"),
+    Option("-q --quiet"),
+    Option("-j --jobs", "N", env="NQJOBS"),
+    Option("--if-ok"),
+    DIRECTORY,
+)
+OPTIONS = (
+    *FOR_JOBS,
+    Option("-w --wait"),
+    Option("--status"),
+    Option("-t --test"),
+    Option("-l --list"),
+    Option("--json"),
+    Option("-k --kill"),
+    Option("--all"),
+    Option("--clean"),
+)

@@ -1,0 +1,63 @@
+"""Waiting for a lock as flock(1), which takes a tenth of an idle interpreter's memory.
+
+exec keeps the pid, the children and the descriptors. A queue may be parked across an upgrade, so
+the arguments that `wake` is given must stay readable by later releases.
+"""
+
+import os
+import sys
+
+from common import command, program
+
+_WAKE = "import sys; sys.path.append(sys.argv.pop(1)); from nq.park import wake; wake()"
+
+
+def _flock() -> str | None:
+    """util-linux's. BusyBox's cannot exec the command, and would fail only when it is too late."""
+    try:
+        path = command.find("flock")
+        with open(path, "rb", buffering=0) as file:
+            return path if b"no-fork" in file.read(1024 * 1024) else None
+    except (command.CannotStart, OSError):
+        return None
+
+
+def until_unlocked(awaited: int, ours: list[int], role: str, state: list[str]) -> None:
+    """Start afresh in that role once `awaited` is unlocked. Returns only if we cannot park."""
+    # By descriptor, or flock would recreate a log that was moved away.
+    path = f"/dev/fd/{awaited}"
+    # It opens with O_CREAT, which Linux may refuse on another user's file.
+    if os.fstat(awaited).st_uid != os.geteuid() or not os.access(path, os.R_OK):
+        return
+    if not (flock := _flock()):
+        return
+    callers = list(filter(os.get_inheritable, command.open_descriptors()))
+    descriptors = [",".join(map(str, numbers)) for numbers in (callers, ours)]
+    root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    python = [sys.executable, "-I", "-S", "-c", _WAKE, root, role, *descriptors, *state]
+    for descriptor in (awaited, *ours):
+        os.set_inheritable(descriptor, True)
+    try:
+        os.execv(flock, ["flock", "--no-fork", "--shared", path, *python])
+    except OSError:
+        for descriptor in (awaited, *ours):
+            os.set_inheritable(descriptor, False)
+
+
+def wake() -> None:
+    program.run("nq", (), lambda arguments: _resume(*arguments.operands))
+
+
+def _resume(role: str, callers: str, ours: str, *state: str) -> int:
+    for descriptor in command.open_descriptors():
+        if str(descriptor) in ours.split(","):
+            os.set_inheritable(descriptor, False)
+        elif str(descriptor) not in callers.split(","):
+            os.close(descriptor)  # The lock that we waited for, and flock's own copy of it.
+    if role == "job":
+        from nq import job
+
+        job.resume(list(state))
+    from nq import supervisor
+
+    return supervisor.resume(list(state))
