@@ -34,21 +34,34 @@ def until_unlocked(awaited: int, ours: list[int], role: str, state: list[str]) -
     callers = list(filter(os.get_inheritable, command.open_descriptors()))
     descriptors = [",".join(map(str, numbers)) for numbers in (callers, ours)]
     root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    python = [sys.executable, "-I", "-S", "-c", _WAKE, root, role, *descriptors, *state]
+    locale = f"={os.environ['LC_ALL']}" if "LC_ALL" in os.environ else ""
+    python = [sys.executable, "-I", "-S", "-c", _WAKE, root, role, *descriptors, locale, *state]
     for descriptor in (awaited, *ours):
         os.set_inheritable(descriptor, True)
+    # In any other locale, flock would map its files for as long as it waits.
+    os.environ["LC_ALL"] = "C"
     try:
         os.execv(flock, ["flock", "--no-fork", "--shared", path, *python])
     except OSError:
+        _restore_locale(locale)
         for descriptor in (awaited, *ours):
             os.set_inheritable(descriptor, False)
+
+
+def _restore_locale(saved: str) -> None:
+    """`saved` is "=" and the caller's LC_ALL, or empty if there was none."""
+    if saved:
+        os.environ["LC_ALL"] = saved[1:]
+    else:
+        del os.environ["LC_ALL"]
 
 
 def wake() -> None:
     program.run("nq", (), lambda arguments: _resume(*arguments.operands))
 
 
-def _resume(role: str, callers: str, ours: str, *state: str) -> int:
+def _resume(role: str, callers: str, ours: str, locale: str, *state: str) -> int:
+    _restore_locale(locale)
     for descriptor in command.open_descriptors():
         if str(descriptor) in ours.split(","):
             os.set_inheritable(descriptor, False)
