@@ -97,19 +97,31 @@ class Log:
     def ending(self) -> int | None:
         """From the last status line, which a daemon's output may follow. None if there is none."""
         end = os.fstat(self.descriptor).st_size
+        tail = os.pread(self.descriptor, _LONGEST_STATUS_LINE, max(end - _LONGEST_STATUS_LINE, 0))
+        if tail.endswith(b".]\n") and (ending := _ending_at(tail, tail.rfind(b"\n["))) is not None:
+            return ending
         # Nobody has closed a log that still has its run bit, so a line within is the job's output.
-        first = max(end - _LONGEST_STATUS_LINE, 0) if self.has_run_bit() else 0
+        if self.has_run_bit():
+            return None
+        first = len(os.fsencode(self.exec_line()))
         while end > first:
             start = max(end - _BLOCK, first)
             block = os.pread(self.descriptor, end - start + _LONGEST_STATUS_LINE, start)
             at = len(block)
             while (at := block.rfind(b"\n[", 0, at)) >= 0:
-                line = block[at : at + _LONGEST_STATUS_LINE].partition(b".]\n")[0]
-                for opening, sign in ((_EXITED, 1), (_KILLED, -1)):
-                    if (number := line.removeprefix(opening)).isdigit():
-                        return sign * int(number)
+                if (ending := _ending_at(block, at)) is not None:
+                    return ending
             end = start
         return None
+
+
+def _ending_at(data: bytes, at: int) -> int | None:
+    """What the status line that begins there says, if a whole one does."""
+    line, is_whole, _ = data[at : at + _LONGEST_STATUS_LINE].partition(b".]\n")
+    for opening, sign in ((_EXITED, 1), (_KILLED, -1)):
+        if is_whole and line.startswith(opening) and (number := line[len(opening) :]).isdigit():
+            return sign * int(number)
+    return None
 
 
 def _ends_quoted(text: bytes) -> bool:

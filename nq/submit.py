@@ -53,9 +53,16 @@ def _tell(descriptor: int, text: str) -> None:
     os.close(descriptor)
 
 
+def _full_path(queue: Queue) -> str:
+    try:
+        return os.path.abspath(queue.path)
+    except OSError:
+        return queue.path  # The working directory is gone.
+
+
 def _refuse(queue: Queue, draft: str, reply: int, error: Exception) -> int:
     if isinstance(error, OSError):
-        error = exits.cannot("queue a job", os.path.abspath(queue.path), error)
+        error = exits.cannot("queue a job", _full_path(queue), error)
     try:
         os.unlink(draft, dir_fd=queue.descriptor)
     except OSError:
