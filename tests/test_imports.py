@@ -13,6 +13,7 @@ ORDINARY_RUNS = {
     "prefix": ["prefix", "-p", "%T %n", "echo", "hi"],
     "once": ["once", "-l", "job", "echo", "hi"],
     "ratelimit": ["ratelimit", "-s", "-i", "6h", "echo", "hi"],
+    "nq": ["nq", "true"],
     "watchdog": ["watchdog", "-i", "1h", "echo", "hi"],
 }
 
@@ -28,3 +29,9 @@ def test_the_ordinary_path_imports_nothing_dear(tool):
     name, *arguments = ORDINARY_RUNS[tool]
     modules = imported(need(name), *arguments) - imported("-c", "pass")
     assert modules - FREE == {"common", tool}
+
+
+def test_waiting_for_jobs_imports_nothing_dear():
+    run("nq", "true")
+    modules = imported(need("nq"), "-w") - imported("-c", "pass")
+    assert modules - FREE == {"common", "nq", "resource"}
