@@ -3,6 +3,7 @@
 import fcntl
 import os
 import stat
+import time
 
 from common import exits, locks
 
@@ -10,6 +11,7 @@ STARTED = b"\n\n"
 _EXITED = b"\n[exited with status "
 _KILLED = b"\n[killed by signal "
 _LONGEST_STATUS_LINE = 32
+_LATE_STATUS = 1.0
 _BLOCK = 64 * 1024
 _PLAIN = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=%@:,./"
 
@@ -75,6 +77,14 @@ class Log:
             return False
         locks.unlock(self.descriptor)
         return True
+
+    def wait_for_ending(self) -> int | None:
+        """C nq writes the status line a moment after the lock is gone, and gives no sign of it."""
+        self.wait()
+        deadline = time.monotonic() + _LATE_STATUS
+        while (ending := self.ending()) is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return ending
 
     def exec_line(self) -> str:
         """The header, which may hold quoted newlines. Empty if the log was truncated."""

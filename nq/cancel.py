@@ -18,12 +18,13 @@ def cancel(logs: list[Log]) -> int:
         _send(log, signal.SIGTERM)
     status = 0
     for log in [log for log in logs if log not in waiting] + waiting:
-        if log in waiting and log.wait(GRACE):
-            continue
-        if pid := _pid_of(log):
+        is_over = log in waiting and log.wait(GRACE)
+        if not is_over and (pid := _pid_of(log)):
             tree = processes.Tree(pid, session=pid)
             tree.end(signals.DEFAULT_SEQUENCE, GRACE, partial(_send_to_group, pid))
-        if not log.wait(GRACE):
+        if log.wait(GRACE):
+            log.wait_for_ending()
+        else:
             exits.say(f"cannot cancel, as another user or host holds its lock: '{log.name}'")
             status = exits.FAILED
     return status

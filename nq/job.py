@@ -67,8 +67,7 @@ class Job:
 
     def _previous_ending(self) -> int | None:
         if self.condition and self.condition.log:
-            self.condition.log.wait()
-            return self.condition.log.ending()
+            return self.condition.log.wait_for_ending()
         return self.condition.ending if self.condition else None
 
     def _become_command(self) -> "NoReturn":

@@ -37,7 +37,7 @@ def wait_for(log: Log) -> None:
     if log.name == os.environ.get("NQJOBID") and os.getsid(0) == int(log.name[13:]):
         raise exits.Failure(f"a job cannot wait for itself: '{log.name}'")
     exits.log(f"waiting for {log.name}")
-    log.wait()
+    log.wait_for_ending()
 
 
 def wait(queue: Queue, ids: list[str]) -> int:
@@ -56,7 +56,9 @@ def wait_for_status(queue: Queue, ids: list[str]) -> int:
         if log and log.is_unfinished():
             jobs.append((name, log, None))
         elif log:
-            jobs.append((name, None, log.ending()))
+            # A reboot loses a whole run of jobs, which is not worth a wait for each.
+            has_lost = any(not held and known is None for _, held, known in jobs[-1:])
+            jobs.append((name, None, log.ending() if has_lost else log.wait_for_ending()))
             log.close()
         elif (last := ledger.last_submitted(queue))[0] == os.path.basename(name):
             jobs.append((name, None, last[1]))

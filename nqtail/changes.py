@@ -51,7 +51,7 @@ class Changes:
 
         def await_end() -> None:
             try:
-                log.wait()
+                log.wait_for_ending()
             finally:
                 over.set()
                 os.write(self._ended_writer, b"!")
