@@ -8,7 +8,7 @@ from common.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import NoReturn
 
     from common.pump import Pump, Sink
@@ -25,13 +25,14 @@ class Child:
         stdin: int | None = None,
         stdout: "Sink | None" = None,
         stderr: "Sink | None" = None,
-        keep: "Sequence[int]" = (),
+        before_exec: "Callable[[], None] | None" = None,
         foreground: bool = False,
         pty: bool = False,
     ) -> None:
-        """A stream with no sink is inherited; one sink for both is one pipe. `keep` is locks."""
+        """A stream with no sink is inherited; one sink for both is one pipe."""
         self.path = command.find(arguments[0])
         self.foreground = foreground
+        self._before_exec = before_exec
         self.ended = False
         self.status = 0
         # The signal that killed it, and those that asked for it to end.
@@ -53,7 +54,7 @@ class Child:
                 streams[number] = sources[sink][1]
         # Carries errno if exec fails, which an exit status could not tell from the command's own.
         self._report, self._report_writer = os.pipe()
-        self.pid = self._fork(arguments, streams, keep)
+        self.pid = self._fork(arguments, streams)
         loop.listeners.append(self._on_signal)
         exits.log(f"started pid {self.pid}: {' '.join(arguments)}")
         if sources:
@@ -66,14 +67,14 @@ class Child:
         self._terminals.append(master)
         return master, slave
 
-    def _fork(self, arguments: list[str], streams: dict[int, int], keep: "Sequence[int]") -> int:
+    def _fork(self, arguments: list[str], streams: dict[int, int]) -> int:
         wrapper = command.fusable(self.path)
         try:
             pid = os.fork()
         except OSError as error:
             raise exits.cannot("fork", arguments[0], error) from None
         if pid == 0:
-            self._become_command(arguments, streams, keep, wrapper)
+            self._become_command(arguments, streams, wrapper)
         if not self.foreground:
             try:
                 os.setpgid(pid, pid)  # Both sides do it, so that neither waits for the other.
@@ -82,15 +83,15 @@ class Child:
         return pid
 
     def _become_command(
-        self, arguments: list[str], streams: dict[int, int], keep: "Sequence[int]", wrapper: str
+        self, arguments: list[str], streams: dict[int, int], wrapper: str
     ) -> "NoReturn":
         try:
             if not self.foreground:
                 os.setpgid(0, 0)
             for number, descriptor in streams.items():
                 os.dup2(descriptor, number)
-            for descriptor in keep:
-                command.pass_on(descriptor)
+            if self._before_exec:
+                self._before_exec()
             loop.restore()
             if wrapper:
                 command.become_wrapper(wrapper, self.path, arguments)
@@ -247,8 +248,10 @@ class Child:
         self.killed_by, self.status = number, exits.SIGNALLED + number
 
 
-def run(arguments: list[str], foreground: bool, keep: "Sequence[int]" = ()) -> int:
+def run(
+    arguments: list[str], foreground: bool, before_exec: "Callable[[], None] | None" = None
+) -> int:
     """Run a command that we need not watch, and return its `outcome`."""
-    child = Child(arguments, keep=keep, foreground=foreground)
+    child = Child(arguments, before_exec=before_exec, foreground=foreground)
     child.finish()
     return child.outcome

@@ -54,6 +54,12 @@ def parse(text: str) -> float:
     return min(total, LONGEST)
 
 
+def parse_positive(text: str) -> float:
+    if not (seconds := parse(text)):
+        raise ValueError("it must be more than 0")
+    return seconds
+
+
 def show(seconds: float) -> str:
     if seconds <= 0:
         return "0s"

@@ -27,6 +27,9 @@ class Process:
         # Tells this process from a later one with the same pid.
         self.identity = (pid, born)
 
+    def is_alive(self) -> bool:
+        return (now := find(self.pid)) is not None and now.identity == self.identity
+
 
 def read_proc(pid: int, name: str) -> bytes:
     """One of Linux's files about a process, or nothing."""

@@ -2,7 +2,7 @@
 
 import os
 
-from common import child, durations, exits, gates, keys, locks, loop, program, state
+from common import child, command, durations, exits, gates, keys, locks, loop, program, state
 from common.options import FOREGROUND, Arguments, Option, whole_number
 from once.slot import Slot
 
@@ -113,7 +113,9 @@ def once(arguments: Arguments) -> int:
         return turn_away(settings, slots)
     try:
         exits.log(f"acquired {slot.path}")
-        return child.run(settings.command, settings.foreground, keep=[slot.descriptor])
+        return child.run(
+            settings.command, settings.foreground, lambda: command.pass_on(slot.descriptor)
+        )
     finally:
         slot.release()
 

@@ -20,16 +20,9 @@ OPTIONS = (
 )
 
 
-def parse_idle(text: str) -> float:
-    seconds = durations.parse(text)
-    if not seconds:
-        raise ValueError("it must be more than 0")
-    return seconds
-
-
 class Settings:
     def __init__(self, arguments: Arguments) -> None:
-        self.idle = arguments.get("--idle", parse_idle, 60.0)
+        self.idle = arguments.get("--idle", durations.parse_positive, 60.0)
         self.grace = arguments.get("--grace", durations.parse, 10.0)
         self.watch_stderr = arguments.has("--stderr")
         self.signals = signals.sequence(arguments.all("--signal", signals.parse))
