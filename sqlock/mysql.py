@@ -1,0 +1,146 @@
+"""GET_LOCK on MariaDB and MySQL."""
+
+import math
+import os
+
+from common import exits
+from sqlock import client, url
+from sqlock.backend import TABLE, Backend
+
+# These undo whatever in an option file would change the dialogue.
+_PLAIN_DIALOGUE = (
+    "--batch",
+    "--unbuffered",
+    "--skip-column-names",
+    "--skip-reconnect",
+    "--skip-table",
+    "--skip-vertical",
+    "--skip-html",
+    "--skip-xml",
+    "--skip-force",
+    "--loose-skip-binary-as-hex",
+    "--delimiter=;",
+)
+_STATEMENT_LIMITS = ("max_statement_time", "max_execution_time")
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
+# UTC, as UNIX_TIMESTAMP(NOW()) is ambiguous for an hour each autumn.
+_NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+
+
+class MySql(Backend):
+    def __init__(self, key: str, lease: float, server: url.Url, defaults_file: str) -> None:
+        super().__init__(key, lease)
+        self._server = server
+        self._defaults_file = defaults_file
+        self._client: client.Client | None = None
+        names = ("mariadb", "mysql") if server.scheme == "mariadb" else ("mysql", "mariadb")
+        self._program = client.find(names, "mariadb-client")
+        self._options = _connection_options(server)
+        if defaults_file:
+            try:
+                os.stat(defaults_file)
+            except OSError as error:
+                raise exits.cannot("read --defaults-file", defaults_file, error) from None
+
+    def _ask(self, expression: str, first: str = "") -> str:
+        assert self._client
+        return self._client.ask(expression, first)
+
+    def connect(self, with_history: bool) -> None:
+        self._client = self._start_client()
+        names = ", ".join(f"'{name}'" for name in ("wsrep_on", "read_only", *_STATEMENT_LIMITS))
+        database = self._ask("DATABASE()", f"SHOW VARIABLES WHERE Variable_name IN ({names});")
+        variables = dict(line.partition("\t")[::2] for line in self._client.preamble)
+        if variables.get("wsrep_on") == "ON":
+            raise exits.Failure("it is a Galera node, where GET_LOCK excludes no other node")
+        if variables.get("read_only", "OFF") != "OFF":
+            raise exits.Failure("it is read-only, like a replica; name the primary")
+        limits = "".join(f", {name} = 0" for name in _STATEMENT_LIMITS if name in variables)
+        settings = f"autocommit = 1, sql_select_limit = 100, wait_timeout = {math.ceil(self.lease)}"
+        self._ask("1", f"SET SESSION {settings}{limits};")
+        if with_history:
+            if not database:
+                raise exits.Failure(
+                    "--interval needs a database for its table: end the URL in /NAME"
+                )
+            self._create_table()
+
+    def _start_client(self) -> client.Client:
+        inherited = client.descriptors_named_by(self._defaults_file)
+        if self._server.password is None:
+            files = [f"--defaults-file={self._defaults_file}"] if self._defaults_file else []
+            return client.Client([self._program, *files, *self._options], {}, inherited)
+        # Only a defaults file beats the password of ~/.my.cnf, and only a pipe leaves no trace.
+        lines = [f"!include {path}" for path in self._option_files() if os.access(path, os.R_OK)]
+        lines += ["[client]", f'password="{self._server.password.translate(_ESCAPES)}"', ""]
+        reader, writer = os.pipe()
+        with open(reader, "rb"):
+            with open(writer, "wb") as file:
+                file.write(os.fsencode("\n".join(lines)))
+            words = [self._program, f"--defaults-file=/dev/fd/{reader}", *self._options]
+            return client.Client(words, {}, [reader, *inherited])
+
+    def _option_files(self) -> list[str]:
+        """Those that the client would have read by itself."""
+        if self._defaults_file:
+            return [os.path.abspath(self._defaults_file)]
+        home = os.environ.get("MARIADB_HOME") or os.environ.get("MYSQL_HOME")
+        places = ["/etc", "/etc/mysql", *([home] if home else [])]
+        return [*(f"{place}/my.cnf" for place in places), os.path.expanduser("~/.my.cnf")]
+
+    def _create_table(self) -> None:
+        # Look first: IF NOT EXISTS needs the CREATE privilege even when the table is there.
+        found = f"table_schema = DATABASE() AND table_name = '{TABLE}'"
+        if self._ask(f"(SELECT COUNT(*) FROM information_schema.tables WHERE {found})") == "0":
+            columns = "name CHAR(64) NOT NULL PRIMARY KEY, started_us BIGINT NOT NULL"
+            self._ask("1", f"CREATE TABLE IF NOT EXISTS {TABLE} ({columns});")
+
+    def acquire(self, wait: bool) -> bool:
+        answer = self._ask(f"GET_LOCK('{self.key}', {int(wait)})")
+        if answer not in ("0", "1"):
+            raise exits.Failure("GET_LOCK failed: the statement was killed, or is not supported")
+        return answer == "1"
+
+    def holder(self) -> str:
+        connection = self._ask(f"IS_USED_LOCK('{self.key}')")
+        if not connection.isdecimal():
+            return ""
+        sessions = f"information_schema.processlist WHERE id = {connection}"
+        account = self._ask(f"(SELECT CONCAT(user, '@', host) FROM {sessions})")
+        return f"{account} (connection {connection})" if account else f"connection {connection}"
+
+    def is_held(self) -> bool:
+        return self._ask(f"IS_USED_LOCK('{self.key}') = CONNECTION_ID()") == "1"
+
+    def start_run(self) -> float | None:
+        age = self._ask(
+            f"(SELECT @started - started_us FROM {TABLE} WHERE name = '{self.key}')",
+            first=f"SET @started = {_NOW};",
+        )
+        return int(age) / 1e6 if age else None
+
+    def record_success(self) -> None:
+        row = f"(name, started_us) VALUES ('{self.key}', @started)"
+        self._ask("1", f"INSERT INTO {TABLE} {row} ON DUPLICATE KEY UPDATE started_us = @started;")
+
+    def release(self) -> None:
+        self._ask(f"RELEASE_LOCK('{self.key}')")
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+
+
+def _connection_options(server: url.Url) -> list[str]:
+    if "," in server.address:
+        raise url.malformed("MySQL's locks are not shared between servers, so name only one")
+    host, port = url.host_and_port(server.address)
+    given = {"user": server.user, "host": host, "port": port, "database": server.path}
+    # For "localhost" the client would otherwise ignore the port and use its socket.
+    if port or host not in ("", "localhost"):
+        given["protocol"] = "TCP"
+    for name, value in url.parameters(server):
+        if name != "socket":
+            raise url.malformed("only ?socket=PATH is known; put other settings in an option file")
+        given |= {"socket": value, "protocol": "SOCKET"}
+    return [*_PLAIN_DIALOGUE, *(f"--{name}={value}" for name, value in given.items() if value)]

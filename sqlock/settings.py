@@ -1,0 +1,63 @@
+"""sqlock's options, and the back end that they choose."""
+
+from common import durations, gates, keys
+from common.exits import Failure
+from common.options import FOREGROUND, Arguments, Option
+from sqlock import url
+from sqlock.backend import Backend
+
+OPTIONS = (
+    Option("-u --url", "URL", env="SQLOCK_URL"),
+    Option("--defaults-file", "FILE"),
+    Option("--connect-timeout", "DUR"),
+    *gates.OPTIONS,
+    Option("--hold", "DUR"),
+    Option("-i --interval", "DUR"),
+    Option("--lease", "DUR"),
+    Option("-g --grace", "DUR"),
+    FOREGROUND,
+)
+
+
+def parse_lease(text: str) -> float:
+    # MySQL counts whole seconds, and PostgreSQL's milliseconds overflow at 24 days.
+    if not 1 <= (seconds := durations.parse(text)) <= 7 * 86400:
+        raise ValueError("it must be from 1s to 7d")
+    return seconds
+
+
+class Settings:
+    def __init__(self, arguments: Arguments) -> None:
+        self.gate = gates.Gate(arguments, default="--fail")
+        self.has_url = bool(arguments.text("--url").strip())
+        self.server = url.parse(arguments.text("--url") if self.has_url else "mysql://")
+        self.defaults_file = arguments.text("--defaults-file")
+        self.connect_timeout = arguments.get("--connect-timeout", durations.parse_positive, 10.0)
+        self.hold = arguments.get("--hold", durations.parse, 0.0 if self.gate.waits else 1.0)
+        self.interval = arguments.get("--interval", durations.parse, 0.0)
+        self.lease = arguments.get("--lease", parse_lease, 60.0)
+        self.grace = min(arguments.get("--grace", durations.parse, 10.0), self.lease / 3)
+        self.foreground = arguments.has("--foreground")
+        self.command = arguments.command()
+        label = self.gate.label
+        self.key = keys.of_label(label) if label else keys.of_fields(self.command)
+        if "://" in self.command[0]:
+            raise Failure("the command looks like a URL; name the server with --url")
+        if self.defaults_file and self.server.scheme not in ("mysql", "mariadb"):
+            raise Failure("--defaults-file is for mysql:// and mariadb:// only")
+        if arguments.has("--lease") and self.server.scheme == "file":
+            raise Failure("file:// cannot honour --lease: the file server decides when locks lapse")
+
+    def new_backend(self) -> Backend:
+        """Each is imported alone, as filelock takes longer to load than a database to answer."""
+        if self.server.scheme == "file":
+            from sqlock.directory import Directory
+
+            return Directory(self.key, self.lease, self.server.path)
+        if self.server.scheme in ("mysql", "mariadb"):
+            from sqlock.mysql import MySql
+
+            return MySql(self.key, self.lease, self.server, self.defaults_file)
+        from sqlock.postgres import Postgres
+
+        return Postgres(self.key, self.lease, self.server)

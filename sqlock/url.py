@@ -1,0 +1,74 @@
+"""The URL of the lock server. It may hold a password, so no message repeats any of it."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from common.exits import Failure
+
+SCHEMES = ("mysql", "mariadb", "postgres", "postgresql", "file")
+_FORM = "SCHEME://[user[:password]@][host][:port][/database]"
+
+
+class Url(NamedTuple):
+    """Percent-decoded, but for `address` and `query`, which psql reads for itself."""
+
+    scheme: str
+    user: str = ""
+    password: str | None = None
+    address: str = ""
+    path: str = ""
+    query: str = ""
+
+    def __repr__(self) -> str:
+        return f"Url({self.scheme}://...)"
+
+
+def malformed(cause: str) -> Failure:
+    return Failure(f"invalid URL in --url or SQLOCK_URL: {cause}")
+
+
+def decode(text: str) -> str:
+    decoded = unquote(text, errors="surrogateescape")
+    if "\0" in decoded:
+        raise malformed("it holds %00")
+    return decoded
+
+
+def parse(text: str) -> Url:
+    scheme, separator, rest = text.strip().partition("://")
+    scheme = scheme.lower()
+    if not separator or scheme not in SCHEMES:
+        raise malformed(f"it must start with one of {', '.join(s + '://' for s in SCHEMES)}")
+    if scheme == "file":
+        path = rest.removeprefix("localhost")
+        if not path.startswith("/"):
+            raise malformed("file:// takes an absolute path, as in file:///shared/locks")
+        return Url(scheme, path=decode(path))
+    # People paste passwords unescaped, so they may hold any of @ : / ? #.
+    rest, *query = re.split(r"\?(?=\w+=)", rest, maxsplit=1)
+    credentials, _, location = rest.rpartition("@")
+    user, colon, password = credentials.partition(":")
+    address, _, path = location.removesuffix("?").partition("/")
+    for each in address.split(","):
+        host_and_port(each)
+    return Url(
+        scheme,
+        decode(user),
+        decode(password) if colon else None,
+        address,
+        decode(path.removesuffix("/")),
+        "".join(query),
+    )
+
+
+def host_and_port(address: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(?:\[([^\]]+)\]|([^\s:\[\]?#]*))(?::([0-9]{0,5}))?", address)
+    if not match or not 0 < int(match[3] or 1) < 65536:
+        raise malformed(f"bad host or port; expected {_FORM}, with ? in a password as %3F")
+    return decode(match[1] or match[2]), match[3] or ""
+
+
+def parameters(url: Url) -> list[tuple[str, str]]:
+    pairs = (pair.partition("=") for pair in url.query.split("&") if pair)
+    return [(decode(name), decode(value)) for name, _, value in pairs]
