@@ -26,7 +26,7 @@ def find(candidates: Sequence[str], package: str) -> str:
 
 
 def descriptors_named_by(path: str) -> list[int]:
-    """The one behind `<(...)`, which the client must inherit."""
+    """The one behind `<(...)`, which the keeper must not close."""
     directory, number = os.path.split(path)
     return [int(number)] if directory in ("/dev/fd", "/proc/self/fd") and number.isdecimal() else []
 
@@ -66,7 +66,8 @@ class Client:
             os.write(self._requests.fileno(), request.encode())
         self.preamble = []
         for raw in self._replies:
-            line = raw.decode(errors="replace").strip()
+            # No option undoes a threefold `verbose`, which draws a box around each answer.
+            line = raw.decode(errors="replace").strip("| \t\r\n")
             if line.startswith(tag):
                 return line.removeprefix(tag)
             self.preamble.append(line)

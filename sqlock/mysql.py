@@ -2,12 +2,13 @@
 
 import math
 import os
+from functools import cache
 
 from common import exits
 from sqlock import client, url
 from sqlock.backend import TABLE, Backend
 
-# These undo whatever in an option file would change the dialogue.
+# These undo what they can of an option file's changes to the dialogue.
 _PLAIN_DIALOGUE = (
     "--batch",
     "--unbuffered",
@@ -18,6 +19,8 @@ _PLAIN_DIALOGUE = (
     "--skip-html",
     "--skip-xml",
     "--skip-force",
+    "--skip-named-commands",
+    "--skip-safe-updates",
     "--loose-skip-binary-as-hex",
     "--delimiter=;",
 )
@@ -36,11 +39,6 @@ class MySql(Backend):
         names = ("mariadb", "mysql") if server.scheme == "mariadb" else ("mysql", "mariadb")
         self._program = client.find(names, "mariadb-client")
         self._options = _connection_options(server)
-        if defaults_file:
-            try:
-                os.stat(defaults_file)
-            except OSError as error:
-                raise exits.cannot("read --defaults-file", defaults_file, error) from None
 
     def _ask(self, expression: str, first: str = "") -> str:
         assert self._client
@@ -48,15 +46,18 @@ class MySql(Backend):
 
     def connect(self, with_history: bool) -> None:
         self._client = self._start_client()
+        # First, as a limit on rows could hide any later answer.
+        self._ask("1", "SET SESSION sql_select_limit = 100;")
         names = ", ".join(f"'{name}'" for name in ("wsrep_on", "read_only", *_STATEMENT_LIMITS))
         database = self._ask("DATABASE()", f"SHOW VARIABLES WHERE Variable_name IN ({names});")
-        variables = dict(line.partition("\t")[::2] for line in self._client.preamble)
+        rows = (line.replace("|", " ").split() for line in self._client.preamble)
+        variables = {row[0]: row[1] for row in rows if len(row) == 2}
         if variables.get("wsrep_on") == "ON":
             raise exits.Failure("it is a Galera node, where GET_LOCK excludes no other node")
         if variables.get("read_only", "OFF") != "OFF":
             raise exits.Failure("it is read-only, like a replica; name the primary")
         limits = "".join(f", {name} = 0" for name in _STATEMENT_LIMITS if name in variables)
-        settings = f"autocommit = 1, sql_select_limit = 100, wait_timeout = {math.ceil(self.lease)}"
+        settings = f"autocommit = 1, wait_timeout = {math.ceil(self.lease)}"
         self._ask("1", f"SET SESSION {settings}{limits};")
         if with_history:
             if not database:
@@ -66,27 +67,22 @@ class MySql(Backend):
             self._create_table()
 
     def _start_client(self) -> client.Client:
-        inherited = client.descriptors_named_by(self._defaults_file)
-        if self._server.password is None:
-            files = [f"--defaults-file={self._defaults_file}"] if self._defaults_file else []
-            return client.Client([self._program, *files, *self._options], {}, inherited)
+        password = self._server.password
+        if self._defaults_file:
+            options = _read_defaults_file(self._defaults_file)
+        elif password is not None:
+            options = _include_usual_files()
+        else:
+            return client.Client([self._program, *self._options], {})
         # Only a defaults file beats the password of ~/.my.cnf, and only a pipe leaves no trace.
-        lines = [f"!include {path}" for path in self._option_files() if os.access(path, os.R_OK)]
-        lines += ["[client]", f'password="{self._server.password.translate(_ESCAPES)}"', ""]
+        if password is not None:
+            options += os.fsencode(f'\n[client]\npassword="{password.translate(_ESCAPES)}"\n')
         reader, writer = os.pipe()
         with open(reader, "rb"):
             with open(writer, "wb") as file:
-                file.write(os.fsencode("\n".join(lines)))
+                file.write(options)
             words = [self._program, f"--defaults-file=/dev/fd/{reader}", *self._options]
-            return client.Client(words, {}, [reader, *inherited])
-
-    def _option_files(self) -> list[str]:
-        """Those that the client would have read by itself."""
-        if self._defaults_file:
-            return [os.path.abspath(self._defaults_file)]
-        home = os.environ.get("MARIADB_HOME") or os.environ.get("MYSQL_HOME")
-        places = ["/etc", "/etc/mysql", *([home] if home else [])]
-        return [*(f"{place}/my.cnf" for place in places), os.path.expanduser("~/.my.cnf")]
+            return client.Client(words, {}, [reader])
 
     def _create_table(self) -> None:
         # Look first: IF NOT EXISTS needs the CREATE privilege even when the table is there.
@@ -131,6 +127,24 @@ class MySql(Backend):
             self._client.close()
 
 
+@cache
+def _read_defaults_file(path: str) -> bytes:
+    """Once only: to a second session, `<(...)` would be empty, and so name the default server."""
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise exits.cannot("read --defaults-file", path, error) from None
+
+
+def _include_usual_files() -> bytes:
+    """Those that the client would have read by itself."""
+    home = os.environ.get("MARIADB_HOME") or os.environ.get("MYSQL_HOME")
+    places = ["/etc", "/etc/mysql", *([home] if home else [])]
+    paths = [*(f"{place}/my.cnf" for place in places), os.path.expanduser("~/.my.cnf")]
+    return os.fsencode("".join(f"!include {path}\n" for path in paths if os.access(path, os.R_OK)))
+
+
 def _connection_options(server: url.Url) -> list[str]:
     if "," in server.address:
         raise url.malformed("MySQL's locks are not shared between servers, so name only one")
@@ -142,5 +156,6 @@ def _connection_options(server: url.Url) -> list[str]:
     for name, value in url.parameters(server):
         if name != "socket":
             raise url.malformed("only ?socket=PATH is known; put other settings in an option file")
-        given |= {"socket": value, "protocol": "SOCKET"}
+        # A host from an option file would make the client refuse the socket.
+        given |= {"host": "localhost", "socket": value, "protocol": "SOCKET"}
     return [*_PLAIN_DIALOGUE, *(f"--{name}={value}" for name, value in given.items() if value)]

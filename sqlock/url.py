@@ -47,6 +47,9 @@ def parse(text: str) -> Url:
         return Url(scheme, path=decode(path))
     # People paste passwords unescaped, so they may hold any of @ : / ? #.
     rest, *query = re.split(r"\?(?=\w+=)", rest, maxsplit=1)
+    if ":" in rest and "@" in "".join(query):
+        # Taken for parameters, the end of a password would reach psql's arguments and messages.
+        raise malformed("write ? in a password as %3F, and @ in a parameter as %40")
     credentials, _, location = rest.rpartition("@")
     user, colon, password = credentials.partition(":")
     address, _, path = location.removesuffix("?").partition("/")
