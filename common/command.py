@@ -98,7 +98,7 @@ def become_wrapper(tool: str, path: str, arguments: list[str]) -> None:
     for descriptor in open_descriptors():
         if not os.get_inheritable(descriptor):
             os.close(descriptor)
-    _rename_process(os.path.basename(path))
+    rename_process(os.path.basename(path))
     program.fused = True
     sys.argv = [path, *arguments[1:]]
     __import__(f"{tool}.main").main.main()
@@ -112,8 +112,8 @@ def open_descriptors() -> list[int]:
     return [number for number in numbers if os.path.exists(number)]
 
 
-def _rename_process(name: str) -> None:
-    """So that top and pgrep find the right wrapper, where Linux allows it."""
+def rename_process(name: str) -> None:
+    """The name that top shows and pkill matches, where Linux lets us set it."""
     try:
         with open("/proc/self/comm", "wb", buffering=0) as file:
             file.write(os.fsencode(name))

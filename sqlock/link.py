@@ -126,6 +126,7 @@ class CallerEnd:
 
 def _detach(spared: list[int]) -> None:
     os.setsid()
+    command.rename_process("lock-keeper")  # Out of the way of `pkill -STOP sqlock`.
     # At a shutdown everyone is sent TERM, and the command needs the lock until it has ended.
     for number in signals.FORWARDED:
         signal.signal(number, signal.SIG_IGN)
