@@ -19,6 +19,10 @@ _HEAD = 4096
 class CannotStart(exits.Failure):
     """The command never ran: status 126 or 127."""
 
+    def __init__(self, message: str, status: int, code: int = errno.ENOENT) -> None:
+        super().__init__(message, status)
+        self.code = code
+
 
 def find(name: str) -> str:
     """The file that would run."""
@@ -49,7 +53,7 @@ def cannot_start(path: str, code: int) -> CannotStart:
         cause = f"no such interpreter '{os.fsdecode(first_line[2:].lstrip())}'"
         if first_line.endswith(b"\r"):
             cause += " (the script has Windows line endings)"
-    return CannotStart(f"cannot run: {cause}: '{path}'", exits.CANNOT_RUN)
+    return CannotStart(f"cannot run: {cause}: '{path}'", exits.CANNOT_RUN, code)
 
 
 def wrapper_at(path: str) -> str:

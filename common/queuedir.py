@@ -110,13 +110,3 @@ class Queue:
 def typed_ids(arguments: Arguments) -> list[str]:
     """Ids that came through a file or a Windows editor may have blanks around them."""
     return [word.strip() for word in arguments.operands]
-
-
-def allow_many_open_logs() -> None:
-    import resource
-
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    try:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    except (ValueError, OSError):
-        return

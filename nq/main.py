@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-from common import exits, joblog, output, program, queuedir, state
+from common import descriptors, exits, joblog, output, program, queuedir, state
 from common.joblog import Log
 from common.options import STANDARD, Arguments
 from common.queuedir import Queue
@@ -41,14 +41,14 @@ def wait_for(log: Log) -> None:
 
 
 def wait(queue: Queue, ids: list[str]) -> int:
-    queuedir.allow_many_open_logs()
+    descriptors.raise_limit()
     for log in reversed(list(chosen_jobs(queue, ids))):
         wait_for(log)
     return 0
 
 
 def wait_for_status(queue: Queue, ids: list[str]) -> int:
-    queuedir.allow_many_open_logs()
+    descriptors.raise_limit()
     # Unfinished logs stay open, as they may be moved or removed before we get to them.
     jobs: list[tuple[str, Log | None, int | None]] = []
     for name in ids or queue.ids():
@@ -91,7 +91,7 @@ def kill(queue: Queue, ids: list[str], everything: bool) -> int:
 
     if bool(ids) == everything:
         raise exits.Failure("--kill takes either job ids or --all")
-    queuedir.allow_many_open_logs()
+    descriptors.raise_limit()
     status = cancel(list(chosen_jobs(queue, ids)))
     # A well-formed id without a log is a job that has ended and been put away.
     for typed in ids:

@@ -2,7 +2,7 @@
 
 import os
 
-from common import exits, joblog, output, program, queuedir
+from common import descriptors, exits, joblog, output, program, queuedir
 from common.joblog import Log
 from common.options import Arguments, Option
 from common.queuedir import DIRECTORY, Queue
@@ -99,7 +99,7 @@ class Printer:
 def nqtail(arguments: Arguments) -> int:
     settings = Settings(arguments)
     queue = Queue.chosen_by(arguments)
-    queuedir.allow_many_open_logs()
+    descriptors.raise_limit()
     changes = Changes()
     if settings.follow:
         changes.watch_queue(queue.descriptor)
