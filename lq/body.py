@@ -1,0 +1,53 @@
+"""A request's body as lines, cut as it arrives so that it is never held twice."""
+
+from codecs import BOM_UTF8
+from typing import NamedTuple
+
+from lq.http import Refusal
+
+
+class Limits(NamedTuple):
+    body: int
+    line: int
+
+    def check_body(self, size: int) -> None:
+        if size > self.body:
+            raise Refusal(413, f"the body is over {self.body} bytes (--max-body)")
+
+
+class Body:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._size = 0
+        self._lines: list[bytes] = []
+        self._unfinished = bytearray()
+        self._at_start = True
+
+    def feed(self, data: bytes) -> None:
+        self._size += len(data)
+        self._limits.check_body(self._size)
+        if b"\0" in data:
+            raise Refusal(400, "the body has a NUL byte; if it is UTF-16, save it as UTF-8")
+        whole = data.rfind(b"\n") + 1
+        if whole:
+            self._cut(bytes(self._unfinished) + data[:whole])
+            self._unfinished.clear()
+        self._unfinished += data[whole:]
+        self._check_line(len(self._unfinished) - len(BOM_UTF8 + b"\r"))
+
+    def finish(self) -> list[bytes] | None:
+        """The lines, or None if there was not a byte."""
+        self._cut(bytes(self._unfinished) + b"\n")
+        return self._lines if self._size else None
+
+    def _cut(self, text: bytes) -> None:
+        if self._at_start:
+            text, self._at_start = text.removeprefix(BOM_UTF8), False
+        lines = text.replace(b"\r\n", b"\n").split(b"\n")
+        if len(text) > self._limits.line:
+            self._check_line(max(map(len, lines)))
+        self._lines += filter(None, lines)
+
+    def _check_line(self, length: int) -> None:
+        if length > self._limits.line:
+            raise Refusal(413, f"a line is over {self._limits.line} bytes (--max-line)")

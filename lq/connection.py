@@ -1,0 +1,313 @@
+"""One client: its requests in order, each answered before the next is read."""
+
+import asyncio
+import os
+import select
+from asyncio import Future
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from time import monotonic
+from typing import cast
+
+from common import exits
+from lq import routes
+from lq.body import Body, Limits
+from lq.guards import Guards
+from lq.http import Head, Reader, Refusal, reply_head
+from lq.store import Lines, Result, Store, Unavailable, Wait
+
+# Longer than a load balancer's usual minute, so that it closes an idle connection before we do.
+IDLE_TIMEOUT = 75.0
+# Closing on a client that is still sending would reset the connection, and lose it our reply.
+LINGER = 2.0
+_READ_SIZE = 64 * 1024
+_WRITE_SIZE = 256 * 1024
+# A listing holds a reference to each line until it is sent. This bounds them all to about 64 MB.
+MOST_LINES_IN_FLIGHT = 8_000_000
+_DEPARTED = getattr(select, "POLLRDHUP", 0)
+
+
+class Service:
+    """What all connections share."""
+
+    def __init__(self, store: Store, guards: Guards, limits: Limits, timeout: float) -> None:
+        self.limits = limits
+        self.timeout = timeout
+        self.connections: set[Connection] = set()
+        self.most_connections = 0
+        self.lines_in_flight = 0
+        # Receiving into one buffer spares an allocation of 256 KiB for each request.
+        self.buffer = memoryview(bytearray(_READ_SIZE))
+
+        @lru_cache(maxsize=256)
+        def admit(head: Head) -> routes.Route:
+            guards.check(head)
+            route = routes.find(store, head)
+            limits.check_body(head.length or 0)
+            if head.headers.get(b"content-encoding", b"identity").lower() != b"identity":
+                raise Refusal(415, "send the lines uncompressed, with no Content-Encoding")
+            return route
+
+        self.admit = admit
+
+
+class Connection(asyncio.BufferedProtocol):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._reader = Reader()
+        # The request under way, and its route and body while that is arriving.
+        self._head: Head | None = None
+        self._upload: tuple[routes.Route, Body] | None = None
+        # What is holding up the next request: the store, a long reply, or a slow reader.
+        self._awaits_store = False
+        self._long_reply: Iterator[bytes] | None = None
+        self._lines_in_flight = 0
+        self._is_congested = False
+        self._wait: Wait | None = None
+        self._is_closing = False
+        self._takes_more = True
+        self._has_served = False
+        self._progress_at = monotonic()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(self._service.timeout, self._check_for_stall)
+        self._service.connections.add(self)
+        if len(self._service.connections) > self._service.most_connections:
+            self._refuse(Refusal(503, "too many clients for the limit on open files (ulimit -n)"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._is_closing = True
+        self._timer.cancel()
+        self._end_wait()
+        self._drop_long_reply()
+        self._service.connections.discard(self)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._service.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._is_closing:
+            return
+        # A head must arrive whole in time; for a body it is enough that it keeps coming.
+        if self._upload or not self._reader.unread:
+            self._progress_at = monotonic()
+        self._reader.feed(self._service.buffer[:nbytes].tobytes())
+        self._advance()
+
+    def eof_received(self) -> bool:
+        if self._is_closing:
+            return False
+        self.finish()
+        # Plain TCP can still carry the reply to a client that has only stopped sending.
+        return self._transport.can_write_eof()
+
+    def finish(self) -> None:
+        """Answer what has arrived whole, and then close."""
+        self._takes_more = False
+        self._end_wait()
+        self._advance()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def pause_writing(self) -> None:
+        self._is_congested = True
+
+    def resume_writing(self) -> None:
+        self._is_congested = False
+        self._progress_at = monotonic()
+        self._loop.call_soon(self._send_long_reply)
+
+    def _advance(self) -> None:
+        reader = self._reader
+        while not self._is_closing:
+            if self._awaits_store or self._long_reply or self._is_congested:
+                # Reading on is how we learn that a waiter has left.
+                if len(reader.unread) > _READ_SIZE:
+                    self._transport.pause_reading()
+                return
+            try:
+                if reader.unread and self._serve_one():
+                    continue
+            except Refusal as refusal:
+                self._refuse(refusal)
+                continue
+            if self._takes_more:
+                self._transport.resume_reading()
+            else:
+                self._is_closing = True
+                self._transport.close()
+            return
+
+    def _serve_one(self) -> bool:
+        """False if more must arrive first."""
+        if self._upload is None:
+            self._head = None
+            self._head = head = self._reader.head()
+            if head is None:
+                return False
+            route = self._service.admit(head)
+            if not self._reader.in_body:
+                self._perform(route, None)
+                return True
+            self._upload = route, Body(self._service.limits)
+            if head.expects_continue:
+                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        route, body = self._upload
+        body.feed(self._reader.body())
+        if self._reader.in_body:
+            return False
+        self._upload = None
+        self._perform(route, body.finish())
+        return True
+
+    def _perform(self, route: routes.Route, lines: Lines | None) -> None:
+        self._has_served = True
+        wait = Wait(Future(), self._is_present) if route.wait and self._takes_more else None
+        outcome = route.action(lines, wait)
+        if not isinstance(outcome, Future):
+            self._reply(outcome)
+            return
+        self._awaits_store, self._wait = True, wait
+        outcome.add_done_callback(self._on_outcome)
+        if wait:
+            timer = self._loop.call_later(route.wait, self._end_wait)
+            wait.over.add_done_callback(lambda _over: timer.cancel())
+
+    def _end_wait(self) -> None:
+        wait, self._wait = self._wait, None
+        if wait:
+            wait.over.set_result(None)
+
+    def _is_present(self) -> bool:
+        if self._transport.is_closing():
+            return False
+        poller = select.poll()
+        poller.register(self._transport.get_extra_info("socket"), _DEPARTED)
+        return not poller.poll(0)
+
+    def _on_outcome(self, outcome: Future[Result]) -> None:
+        self._awaits_store = False
+        self._progress_at = monotonic()
+        self._end_wait()
+        error = outcome.exception()
+        if self._transport.is_closing():
+            return
+        if error is None:
+            self._reply(outcome.result())
+        elif isinstance(error, Unavailable):
+            self._refuse(Refusal(503, str(error)))
+        else:
+            self._refuse(Refusal(500, exits.explain(error)))
+        self._advance()
+
+    def _reply(self, result: Result) -> None:
+        if exits.verbose:
+            self._log(result)
+        if isinstance(result, int):
+            self._send(200, b"%d\n" % result)
+        elif len(result) == 1:
+            self._send(200, result[0] + b"\n")
+        elif (size := sum(map(len, result)) + len(result)) <= _WRITE_SIZE:
+            self._send(200, b"\n".join([*result, b""]))
+        else:
+            self._begin_long_reply(result, size)
+
+    def _log(self, result: Result) -> None:
+        head = self._head
+        if head and head.method not in (b"GET", b"HEAD") and (result or head.method == b"PUT"):
+            count = result if isinstance(result, int) else len(result)
+            exits.log(f"{os.fsdecode(head.method)} {os.fsdecode(head.target)}: {count}")
+
+    def _refuse(self, refusal: Refusal) -> None:
+        text = f"{exits.printable(str(refusal))}\n" if str(refusal) else ""
+        self._upload = None
+        self._send(refusal.status, text.encode())
+
+    def _keeps_alive(self) -> bool:
+        # After an error within a request, there is no telling where the next one starts.
+        return self._head is not None and self._head.keep_alive and not self._reader.in_body
+
+    def _send(self, status: int, body: bytes, size: int | None = None) -> None:
+        """With a size, the body is to follow."""
+        head, keeps_alive = self._head, self._keeps_alive()
+        start = reply_head(status, keeps_alive, head is not None and head.is_old)
+        start %= len(body) if size is None else size
+        self._transport.write(start if head and head.method == b"HEAD" else start + body)
+        if size is None and not keeps_alive:
+            self._close_gently()
+        elif self._transport.is_closing():
+            self._is_closing = True  # The write failed; what is pipelined behind must take nothing.
+
+    def _begin_long_reply(self, lines: Lines, size: int) -> None:
+        service, method = self._service, self._head and self._head.method
+        in_flight = service.lines_in_flight
+        if method == b"GET" and in_flight and in_flight + len(lines) > MOST_LINES_IN_FLIGHT:
+            self._refuse(Refusal(503, "too many long listings are being read; try again"))
+            return
+        self._send(200, b"", size)
+        self._long_reply = _blocks([] if method == b"HEAD" else lines)
+        self._lines_in_flight = len(lines)
+        service.lines_in_flight += len(lines)
+        self._loop.call_soon(self._send_long_reply)
+
+    def _send_long_reply(self) -> None:
+        """One block in each turn of the event loop, and none while the client is behind."""
+        if self._transport.is_closing() or self._is_congested:
+            return
+        if self._long_reply:
+            self._progress_at = monotonic()
+            if block := next(self._long_reply, None):
+                self._transport.write(block)
+                self._loop.call_soon(self._send_long_reply)
+                return
+            self._drop_long_reply()
+            if not self._keeps_alive():
+                self._close_gently()
+        self._advance()
+
+    def _drop_long_reply(self) -> None:
+        self._service.lines_in_flight -= self._lines_in_flight
+        self._long_reply, self._lines_in_flight = None, 0
+
+    def _close_gently(self) -> None:
+        self._is_closing = True
+        self._progress_at = monotonic()
+        still_sending = self._head is None or self._reader.in_body or self._reader.unread
+        if not (still_sending and self._takes_more):
+            self._transport.close()
+            return
+        self._transport.resume_reading()
+        self._loop.call_later(LINGER, self._transport.close)
+        if self._transport.can_write_eof():
+            with suppress(OSError):
+                self._transport.write_eof()
+
+    def _check_for_stall(self) -> None:
+        timeout = self._service.timeout
+        is_sending = self._upload or self._reader.unread or not self._has_served
+        is_reading = self._long_reply or self._transport.get_write_buffer_size()
+        allowed = timeout if is_sending or is_reading else max(timeout, IDLE_TIMEOUT)
+        left = timeout if self._awaits_store else self._progress_at + allowed - monotonic()
+        if left > 0:
+            self._timer = self._loop.call_later(min(left, timeout), self._check_for_stall)
+        elif is_reading or self._is_closing:
+            self._transport.abort()
+        elif self._upload or self._reader.unread:
+            self._head = None
+            self._refuse(Refusal(408, "the request stalled (--client-timeout)"))
+        else:
+            self._transport.close()
+
+
+def _blocks(lines: Lines) -> Iterator[bytes]:
+    start = 0
+    while start < len(lines):
+        count = 4096
+        while count > 1 and sum(map(len, lines[start : start + count])) > _WRITE_SIZE:
+            count //= 4
+        yield b"\n".join([*lines[start : start + count], b""])
+        start += count

@@ -1,0 +1,44 @@
+"""Who may ask: holders of the token, and never a web page."""
+
+import base64
+import hmac
+import ipaddress
+from contextlib import suppress
+
+from lq.http import Head, Refusal
+
+
+class Guards:
+    def __init__(self, token: bytes, bound_name: str) -> None:
+        self._token = token
+        self._own_names = ("localhost", bound_name.lower())
+        self.on_loopback = True
+
+    def check(self, head: Head) -> None:
+        host = head.headers.get(b"host", b"").lower()
+        origin = head.headers.get(b"origin")
+        if origin is not None and origin.lower() not in (b"http://" + host, b"https://" + host):
+            raise Refusal(403, "refused: a foreign Origin, as from a web page")
+        if self._token:
+            if not hmac.compare_digest(_offered_token(head), self._token):
+                raise Refusal(401, "a token is required, as a bearer token or basic-auth password")
+        # A page can have its own name resolve to 127.0.0.1, and is then its own origin.
+        elif self.on_loopback and host and not self._is_local(host.decode("latin-1")):
+            raise Refusal(
+                403, "refused: a foreign Host; use 127.0.0.1 or localhost, or set a token"
+            )
+
+    def _is_local(self, host: str) -> bool:
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        with suppress(ValueError):
+            address = ipaddress.ip_address(name)
+            return address.is_loopback or address.is_unspecified
+        return name.removesuffix(".") in self._own_names
+
+
+def _offered_token(head: Head) -> bytes:
+    scheme, _, credentials = head.headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            return base64.b64decode(credentials).partition(b":")[2]
+    return credentials.strip() if scheme.lower() == b"bearer" else b""

@@ -1,0 +1,171 @@
+"""A strict HTTP/1.1 request reader. What two readers could frame differently, it refuses."""
+
+import re
+from functools import lru_cache
+from http import HTTPStatus
+
+LONGEST_HEAD = 64 * 1024
+# Clients repeat themselves, so short heads are parsed once.
+_LONGEST_CACHED = 1024
+_LONGEST_CHUNK_LINE = 4096
+
+_TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
+_TEXT = rb"[^\x00-\x08\x0a-\x1f\x7f]*"
+_REQUEST_LINE = re.compile(rb"(%s) ([^\x00-\x20\x7f]+) HTTP/(\d\.\d)" % _TOKEN)
+_FIELD = re.compile(rb"(%s):(%s)" % (_TOKEN, _TEXT))
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;%s)?" % _TEXT)
+_ONLY_ONCE = (b"host", b"content-length", b"transfer-encoding", b"authorization", b"origin")
+
+
+class Refusal(Exception):
+    """An error reply: its status, and one line that names the cause."""
+
+    def __init__(self, status: int, cause: str = "") -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class Head:
+    """A request line and its headers, whose names are in lower case."""
+
+    def __init__(self, text: bytes) -> None:
+        request_line, *lines = text.split(b"\r\n")
+        if not (match := _REQUEST_LINE.fullmatch(request_line)):
+            raise Refusal(400, "malformed request line (a space in a name is %20)")
+        self.method, self.target, version = match.groups()
+        if version not in (b"1.0", b"1.1"):
+            raise Refusal(505, "only HTTP/1.0 and HTTP/1.1 are spoken here")
+        self.is_old = version == b"1.0"
+        self.headers = _fields(lines)
+        if not self.is_old and b"host" not in self.headers:
+            raise Refusal(400, "the Host header is missing")
+        # None when the body is chunked.
+        self.length = self._body_length()
+        tokens = self.headers.get(b"connection", b"").lower().replace(b",", b" ").split()
+        self.keep_alive = b"close" not in tokens and (b"keep-alive" in tokens or not self.is_old)
+        expectation = b"" if self.is_old else self.headers.get(b"expect", b"").lower()
+        if expectation not in (b"", b"100-continue"):
+            raise Refusal(417, "the only expectation known is 100-continue")
+        self.expects_continue = bool(expectation)
+
+    def _body_length(self) -> int | None:
+        length, coding = map(self.headers.get, (b"content-length", b"transfer-encoding"))
+        if coding is not None:
+            if length is not None or self.is_old:
+                raise Refusal(400, "ambiguous framing: Transfer-Encoding with a length or HTTP/1.0")
+            if coding.lower() != b"chunked":
+                raise Refusal(501, "the only Transfer-Encoding known is chunked")
+            return None
+        if length is not None and not (length.isdigit() and len(length) <= 20):
+            raise Refusal(400, "malformed Content-Length")
+        return int(length or 0)
+
+
+_cached_head = lru_cache(maxsize=1024)(Head)
+
+
+def _fields(lines: list[bytes]) -> dict[bytes, bytes]:
+    fields: dict[bytes, bytes] = {}
+    for line in lines:
+        if not (match := _FIELD.fullmatch(line)):
+            raise Refusal(400, "malformed header line")
+        name, value = match[1].lower(), match[2].strip(b" \t")
+        if name in fields and name in _ONLY_ONCE:
+            raise Refusal(400, f"repeated header: {name.decode()}")
+        fields[name] = fields[name] + b", " + value if name in fields else value
+    return fields
+
+
+class Reader:
+    """Feed it bytes. Then ask for `head`, and for `body` while `in_body`, and so on."""
+
+    def __init__(self) -> None:
+        self.unread = b""
+        self.in_body = False
+        self._searched = 0
+        self._chunked = False
+        # Bytes left of the body, or of the current chunk.
+        self._left = 0
+        self._after_chunk = False
+        self._trailer_size: int | None = None
+
+    def feed(self, data: bytes) -> None:
+        self.unread += data
+
+    def head(self) -> Head | None:
+        """None until it has all arrived."""
+        unread = self.unread
+        while unread[:2] == b"\r\n":
+            unread = self.unread = unread[2:]
+            self._searched = 0
+        end = unread.find(b"\r\n\r\n", self._searched, LONGEST_HEAD + 4)
+        if end < 0:
+            self._check_partial_head()
+            return None
+        text, self.unread, self._searched = unread[:end], unread[end + 4 :], 0
+        head = _cached_head(text) if end <= _LONGEST_CACHED else Head(text)
+        if head.length != 0:
+            self.in_body, self._chunked, self._left = True, head.length is None, head.length or 0
+        return head
+
+    def _check_partial_head(self) -> None:
+        if self.unread.startswith(b"\x16\x03"):
+            raise Refusal(400, "this port speaks plain HTTP, not TLS")
+        if len(self.unread) >= LONGEST_HEAD + 4:
+            raise Refusal(431, "the headers are over 64 KiB")
+        if any(self.unread.find(ending, self._searched) >= 0 for ending in (b"\n\n", b"\n\r\n")):
+            raise Refusal(400, "lines must end in CRLF")
+        self._searched = max(len(self.unread) - 3, 0)
+
+    def body(self) -> bytes:
+        """As much of the body as has arrived."""
+        unread, at, pieces = self.unread, 0, []
+        while self.in_body and at < len(unread):
+            if self._left:
+                pieces.append(piece := unread[at : at + self._left])
+                at += len(piece)
+                self._left -= len(piece)
+                self.in_body = self._chunked or self._left > 0
+                continue
+            end = unread.find(b"\n", at, at + _LONGEST_CHUNK_LINE)
+            if end < 0 and len(unread) - at < _LONGEST_CHUNK_LINE:
+                break
+            if end <= at or unread[end - 1 : end] != b"\r":
+                raise Refusal(400, "malformed chunked body")
+            self._read_chunk_line(unread[at : end - 1])
+            at = end + 1
+        self.unread = unread[at:]
+        return b"".join(pieces)
+
+    def _read_chunk_line(self, line: bytes) -> None:
+        if self._trailer_size is not None:
+            self._trailer_size += len(line) + 2
+            if self._trailer_size > LONGEST_HEAD:
+                raise Refusal(431, "the trailers are over 64 KiB")
+            if not line:
+                self.in_body, self._trailer_size = False, None
+            elif set(_fields([line])) & set(_ONLY_ONCE):
+                raise Refusal(400, "that header is not allowed as a trailer")
+        elif self._after_chunk and not line:
+            self._after_chunk = False
+        elif not self._after_chunk and (match := _CHUNK_SIZE.fullmatch(line)):
+            self._left = int(match[1], 16)
+            self._after_chunk = self._left > 0
+            self._trailer_size = None if self._left else 0
+        else:
+            raise Refusal(400, "malformed chunked body")
+
+
+@lru_cache(maxsize=64)
+def reply_head(status: int, keep_alive: bool, is_old: bool) -> bytes:
+    """A % format that takes the body's length."""
+    lines = [
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}",
+        "Content-Type: text/plain; charset=utf-8",
+        "Content-Length: %d",
+    ]
+    if status == 401:
+        lines.append('WWW-Authenticate: Basic realm="lq"')
+    if is_old or not keep_alive:
+        lines.append("Connection: keep-alive" if keep_alive else "Connection: close")
+    return "\r\n".join([*lines, "", ""]).encode()

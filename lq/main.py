@@ -1,0 +1,136 @@
+"""lq: queues of lines over HTTP, and a worker for them."""
+
+import os
+import re
+import sys
+from codecs import BOM_UTF8
+from typing import TYPE_CHECKING
+
+from common import durations, exits, program
+from common.options import STANDARD, Arguments, Option, whole_number
+
+if TYPE_CHECKING:
+    from lq.store import Store
+
+TOKEN_FILE = Option("--token-file", "FILE")
+OPTIONS = (
+    Option("-b --bind", "ADDR"),
+    Option("--data", "FILE"),
+    TOKEN_FILE,
+    Option("--tls-cert", "FILE"),
+    Option("--tls-key", "FILE"),
+    Option("--max-body", "SIZE"),
+    Option("--max-line", "SIZE"),
+    Option("--client-timeout", "DUR"),
+    Option("-d --debug"),
+)
+WORK_OPTIONS = (
+    Option("-j --jobs", "N"),
+    Option("--drain"),
+    Option("--lease", "DUR"),
+    Option("--tries", "N"),
+    TOKEN_FILE,
+)
+MIB = 1024 * 1024
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", text.strip().lower())
+    if not match or not (size := int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))):
+        raise ValueError("expected a size like 4096, 64K or 256MiB")
+    return size
+
+
+def read_token(arguments: Arguments) -> bytes:
+    path = arguments.text("--token-file")
+    if not arguments.has("--token-file"):
+        source, text = "LQ_TOKEN", os.environb.get(b"LQ_TOKEN", b"")
+        if not text:
+            return b""
+    else:
+        try:
+            with open(path, "rb") as file:
+                source, text = f"--token-file '{path}'", file.read(MIB)
+        except OSError as error:
+            raise exits.cannot("read --token-file", path, error) from None
+    token = text.removeprefix(BOM_UTF8).strip()
+    if not re.fullmatch(rb"[^\x00-\x1f\x7f]+", token):
+        raise exits.Failure(
+            f"invalid {source}: a token is one line of text, in UTF-8 and not empty"
+        )
+    return token
+
+
+def read_port(operands: list[str]) -> int:
+    if len(operands) != 1:
+        raise exits.Failure("expected one PORT, or `lq work` first (see --help)")
+    try:
+        return whole_number(0, 65535)(operands[0])
+    except ValueError as error:
+        hint = "; name an address with --bind" if ":" in operands[0] else ""
+        raise exits.Failure(f"invalid PORT: '{operands[0]}' ({error}{hint})") from None
+
+
+def choose_store(arguments: Arguments) -> "Store":
+    if arguments.has("--data"):
+        from lq.durable import DurableStore
+
+        return DurableStore(arguments.text("--data"))
+    from lq.memory import MemoryStore
+
+    return MemoryStore()
+
+
+def serve(arguments: Arguments) -> int:
+    import asyncio
+
+    from lq import server
+    from lq.body import Limits
+
+    exits.verbose = exits.verbose or arguments.has("--debug")
+    certificate, key = arguments.text("--tls-cert"), arguments.text("--tls-key")
+    if arguments.has("--tls-key") and not certificate:
+        raise exits.Failure("--tls-key needs --tls-cert")
+    listener = server.Listener(
+        host=arguments.text("--bind").strip("[] ") or "127.0.0.1",
+        port=read_port(arguments.operands),
+        token=read_token(arguments),
+        tls=server.load_certificate(certificate, key) if arguments.has("--tls-cert") else None,
+        limits=Limits(
+            body=arguments.get("--max-body", parse_size, 256 * MIB),
+            line=arguments.get("--max-line", parse_size, MIB),
+        ),
+        client_timeout=arguments.get("--client-timeout", durations.parse_positive, 30.0),
+    )
+    asyncio.run(server.serve(choose_store(arguments), listener))
+    return 0
+
+
+def work(arguments: Arguments) -> int:
+    from lq.remote import Remote
+    from lq.worker import Settings, Worker
+
+    if not arguments.operands:
+        raise exits.Failure("no queue given (see lq work --help)")
+    # Options may stand on both sides of the URL.
+    url, *rest = arguments.operands
+    before = sys.argv[1 : -len(arguments.operands)]
+    if before[-1:] == ["--"]:
+        before.pop()
+    arguments = Arguments([*STANDARD, *WORK_OPTIONS], [*before, *rest])
+    exits.verbose = arguments.has("--verbose")
+    settings = Settings(
+        command=arguments.command(),
+        jobs=arguments.get("--jobs", whole_number(1), 1),
+        drain=arguments.has("--drain"),
+        lease=arguments.get("--lease", durations.parse_positive, 30.0),
+        tries=arguments.get("--tries", whole_number(1), 0),
+    )
+    return Worker(settings, Remote(url, read_token(arguments))).run()
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["work"]:
+        del sys.argv[1]
+        program.run("lq", WORK_OPTIONS, work, help_file="lq/work-help.txt")
+    program.run("lq", OPTIONS, serve, mixed=True)

@@ -1,0 +1,151 @@
+"""The data file: SQLite's record of the queues, written in shared commits."""
+
+import os
+import sqlite3
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby, repeat
+from typing import Any
+
+import filelock
+
+from common import exits
+from lq.queues import Journal, Mark
+from lq.store import Lines
+
+FORMAT = 1
+APPLICATION_ID = b"LQdb"
+_SQLITE_MAGIC = b"SQLite format 3\0"
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {int.from_bytes(APPLICATION_ID)};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE lines (
+    position INTEGER PRIMARY KEY,
+    queue BLOB NOT NULL,
+    line BLOB NOT NULL,
+    expiries INTEGER,
+    lease_deadline REAL,
+    lease_source BLOB,
+    lease_tries INTEGER,
+    lease_dead BLOB
+);
+COMMIT;
+"""
+_MARK_COLUMNS = "expiries, lease_deadline, lease_source, lease_tries, lease_dead"
+_INSERT = "INSERT INTO lines (position, queue, line) VALUES (?, ?, ?)"
+_DELETE = "DELETE FROM lines WHERE position = ?"
+_MARK = f"UPDATE lines SET ({_MARK_COLUMNS}) = (?, ?, ?, ?, ?) WHERE position = ?"
+
+Stored = tuple[OrderedDict[bytes, int], dict[bytes, Mark]]
+
+
+class Record(Journal):
+    def __init__(self, path: str, on_first_change: Callable[[], object]) -> None:
+        """Refuses, untouched, a file that is not ours to open."""
+        self.path = path
+        # The queues that have changed since the last commit.
+        self.changed: set[bytes] = set()
+        self._on_first_change = on_first_change
+        self._statements: list[tuple[str, Iterable[tuple[object, ...]]]] = []
+        real_path = os.path.realpath(path)
+        try:
+            self._check_header(real_path)
+            self._lock = filelock.FileLock(f"{real_path}.lock", fallback_to_soft=False)
+            self._lock.acquire(timeout=0)
+            self._database = sqlite3.connect(real_path, isolation_level=None, timeout=1)
+            self._prepare()
+        except filelock.Timeout:
+            raise self.refusal("another lq is using it") from None
+        except OSError as error:
+            raise self.refusal(error.strerror or str(error)) from None
+        except sqlite3.Error as error:
+            raise self.refusal(str(error)) from None
+
+    def refusal(self, cause: str) -> exits.Failure:
+        return exits.Failure(f"cannot use the data file: {cause}: '{self.path}'")
+
+    def _check_header(self, path: str) -> None:
+        """Before SQLite sees it, as merely opening a stranger's database can change its files."""
+        if not os.path.exists(path):
+            os.stat(os.path.dirname(path))
+            return
+        if not os.path.isfile(path):
+            raise self.refusal("not a regular file")
+        with open(path, "r+b") as file:
+            header = file.read(100)
+        if header and not (header.startswith(_SQLITE_MAGIC) and header[68:72] == APPLICATION_ID):
+            raise self.refusal("it is not lq's")
+
+    def _prepare(self) -> None:
+        database = self._database
+        database.execute("PRAGMA synchronous = FULL")
+        if not self._one("PRAGMA page_count"):
+            database.executescript(_SCHEMA)
+        if (version := self._one("PRAGMA user_version")) != FORMAT:
+            raise self.refusal(f"its format is {version} and this lq reads {FORMAT}; upgrade lq")
+        if self._one("PRAGMA quick_check(1)") != "ok":
+            raise self.refusal("it is damaged")
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute(f"PRAGMA journal_size_limit = {16 * 1024 * 1024}")
+        self._next_row: int = self._one("SELECT coalesce(max(position), 0) + 1 FROM lines")
+
+    def _one(self, query: str) -> Any:
+        return self._database.execute(query).fetchone()[0]
+
+    def read(self, names: set[bytes] | None = None) -> Iterator[tuple[bytes, Stored]]:
+        """All the queues, or these, as last committed."""
+        stored: dict[bytes, Stored] = {name: (OrderedDict(), {}) for name in names or ()}
+        query = f"SELECT position, queue, line, {_MARK_COLUMNS} FROM lines ORDER BY position"
+        try:
+            for row, name, line, *mark in self._database.execute(query):
+                if names is None and name not in stored:
+                    stored[name] = OrderedDict(), {}
+                if name in stored:
+                    if not (isinstance(name, bytes) and isinstance(line, bytes)):
+                        raise self.refusal(f"it is damaged at row {row}")
+                    stored[name][0][line] = row
+                    if mark[0] is not None:
+                        stored[name][1][line] = Mark(*mark)
+        except sqlite3.Error as error:
+            raise self.refusal(str(error)) from None
+        return iter(stored.items())
+
+    def added(self, name: bytes, lines: Lines) -> Iterable[int]:
+        rows = range(self._next_row, self._next_row + len(lines))
+        self._next_row = rows.stop
+        if lines:
+            self._note(name, _INSERT, zip(rows, repeat(name), lines))
+        return rows
+
+    def removed(self, name: bytes, rows: Iterable[int]) -> None:
+        self._note(name, _DELETE, zip(rows))
+
+    def marked(self, name: bytes, row: int, mark: Mark) -> None:
+        self._note(name, _MARK, [(*mark, row)])
+
+    def _note(self, name: bytes, statement: str, values: Iterable[tuple[object, ...]]) -> None:
+        if not self.changed:
+            self._on_first_change()
+        self.changed.add(name)
+        self._statements.append((statement, values))
+
+    def commit(self) -> None:
+        """Put every change so far on disk, or none of them and raise sqlite3.Error."""
+        statements, self._statements, self.changed = self._statements, [], set()
+        try:
+            self._database.execute("BEGIN IMMEDIATE")
+            for statement, notes in groupby(statements, key=lambda note: note[0]):
+                self._database.executemany(statement, (row for _, rows in notes for row in rows))
+            self._database.execute("COMMIT")
+        except sqlite3.Error:
+            with suppress(sqlite3.Error):
+                self._database.rollback()
+                # Lets the log start over, so that a full disk can take the next small change.
+                self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            raise
+
+    def close(self) -> None:
+        self._database.close()
+        self._lock.release()

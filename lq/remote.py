@@ -1,0 +1,113 @@
+"""The worker's view of a queue on a server."""
+
+import http.client
+import os
+import socket
+import ssl
+from contextlib import closing, suppress
+from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
+
+from common import exits
+
+# How long a server has to answer, beyond any wait that we asked for.
+ANSWER_TIMEOUT = 10.0
+TODO, RUNNING, DONE, FAILED = "", ".running", ".done", ".failed"
+
+
+class Unreachable(Exception):
+    """Worth trying again: the server is down, restarting, or cannot reach its store."""
+
+
+class Remote:
+    """Queues are named by what they add to the URL's name. Any thread may call."""
+
+    def __init__(self, url: str, token: bytes) -> None:
+        try:
+            parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+            self._host, self._port = parts.hostname or "", parts.port
+            self._host.encode("idna")
+        except ValueError:
+            raise exits.Failure("invalid URL: bad host or port") from None
+        base, _, name = parts.path.rstrip("/").rpartition("/")
+        is_http = parts.scheme in ("http", "https") and " " not in self._host
+        if not (is_http and self._host and name) or parts.query:
+            raise exits.Failure("invalid URL: expected one like http://127.0.0.1:8080/QUEUE")
+        self.address = parts.netloc.rpartition("@")[2]
+        self._base = quote(os.fsencode(base), safe="/%")
+        self._name = unquote_to_bytes(os.fsencode(name))
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        token = unquote_to_bytes(os.fsencode(parts.password or "")) or token
+        self._headers = {"Authorization": b"Bearer " + token} if token else {}
+        self._waiting: socket.socket | None = None
+        self._stop_waiting = False
+
+    def lease(self, count: int, seconds: float, tries: int, wait: float) -> list[bytes]:
+        query: dict[str, object] = {"n": count, "lease": f"{seconds:.9f}", "wait": wait}
+        if tries:
+            query |= {"tries": tries, "dead": self._name + FAILED.encode()}
+        path = f"{self._path(TODO)}/to{self._path(RUNNING)}?{urlencode(query)}"
+        return self._ask("POST", path, wait=wait)
+
+    def allow_wait(self) -> None:
+        self._stop_waiting = False
+
+    def interrupt_wait(self) -> None:
+        """Have `lease` return now. Only our half closes, so lines already taken still reach us."""
+        self._stop_waiting = True
+        if waiting := self._waiting:
+            with suppress(OSError):
+                socket.socket.shutdown(waiting, socket.SHUT_WR)
+
+    def renew(self, lines: list[bytes], seconds: float) -> list[bytes]:
+        path = f"{self._path(RUNNING)}/touch?lease={seconds:.9f}"
+        return self._ask("POST", path, lines, timeout=min(max(seconds / 3, 1), ANSWER_TIMEOUT))
+
+    def settle(self, line: bytes, target: str) -> bool:
+        return bool(self._ask("POST", f"{self._path(RUNNING)}/to{self._path(target)}", [line]))
+
+    def sizes(self) -> dict[str, int]:
+        sizes = dict(line.rpartition(b" ")[::2] for line in self._ask("GET", "/"))
+        queues = (TODO, RUNNING, DONE, FAILED)
+        return {queue: int(sizes.get(self._name + queue.encode(), 0)) for queue in queues}
+
+    def _path(self, queue: str) -> str:
+        return "/" + quote(self._name, safe="") + queue
+
+    def _ask(
+        self,
+        method: str,
+        path: str,
+        lines: list[bytes] | None = None,
+        wait: float = 0,
+        timeout: float = ANSWER_TIMEOUT,
+    ) -> list[bytes]:
+        # The server drops a leading BOM and one CR, which may be a line's own.
+        body = lines and b"\r\n".join([b"", *lines, b""])
+        try:
+            with closing(self._connect(timeout + wait)) as connection:
+                connection.request(method, self._base + path, body, self._headers)
+                if wait:
+                    self._waiting = connection.sock
+                    if self._stop_waiting:
+                        self.interrupt_wait()
+                reply = connection.getresponse()
+                text = reply.read()
+        except ssl.SSLCertVerificationError as error:
+            cause = f"{error.verify_message} (SSL_CERT_FILE names a certificate to trust)"
+            raise exits.Failure(f"cannot trust {self.address}: {cause}") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise Unreachable(getattr(error, "strerror", None) or str(error)) from None
+        if reply.status == 200 and reply.headers.get_content_type() == "text/plain":
+            return text.split(b"\n")[:-1]
+        cause = f"{reply.status} {os.fsdecode(text[:200]).strip() or reply.reason}"
+        if reply.status >= 500 or reply.status in (408, 429):
+            raise Unreachable(cause)
+        hint = " (set LQ_TOKEN)" if reply.status == 401 else ""
+        raise exits.Failure(f"{self.address} answered {cause}{hint}")
+
+    def _connect(self, timeout: float) -> http.client.HTTPConnection:
+        if self._tls:
+            return http.client.HTTPSConnection(
+                self._host, self._port or 443, timeout=timeout, context=self._tls
+            )
+        return http.client.HTTPConnection(self._host, self._port or 80, timeout=timeout)
