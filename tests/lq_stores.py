@@ -1,0 +1,20 @@
+"""A pytest plugin: the `lq` fixture runs a test once on each store."""
+
+import pytest
+from lq_support import Server
+
+# The options that choose each store. A store that needs a server asks `request` for its fixture.
+STORES = {
+    "memory": lambda request: (),
+    "data": lambda request: ("--data", "queues.db"),
+}
+
+
+@pytest.fixture(params=STORES)
+def lq(request, spawn):
+    """A server with no queues. `is_durable` says whether they outlive it."""
+    server = Server(spawn, *STORES[request.param](request))
+    server.is_durable = request.param != "memory"
+    yield server
+    assert server.stop() == 0
+    assert server.log.count("\n") == 1, server.log
