@@ -37,6 +37,14 @@ _MARK_COLUMNS = "expiries, lease_deadline, lease_source, lease_tries, lease_dead
 _INSERT = "INSERT INTO lines (position, queue, line) VALUES (?, ?, ?)"
 _DELETE = "DELETE FROM lines WHERE position = ?"
 _MARK = f"UPDATE lines SET ({_MARK_COLUMNS}) = (?, ?, ?, ?, ?) WHERE position = ?"
+# SQLite lets any column hold any type, and its own check does not look.
+_FIND_UNSOUND = """
+SELECT position FROM lines
+WHERE (typeof(queue), typeof(line)) != ('blob', 'blob')
+    OR coalesce(expiries, lease_deadline) NOT NULL
+    AND (typeof(expiries), typeof(lease_deadline), typeof(lease_source),
+         typeof(lease_tries), typeof(lease_dead)) != ('integer', 'real', 'blob', 'integer', 'blob')
+"""
 
 Stored = tuple[OrderedDict[bytes, int], dict[bytes, Mark]]
 
@@ -83,10 +91,12 @@ class Record(Journal):
         database.execute("PRAGMA synchronous = FULL")
         if not self._one("PRAGMA page_count"):
             database.executescript(_SCHEMA)
-        if (version := self._one("PRAGMA user_version")) != FORMAT:
+        if (version := self._one("PRAGMA user_version")) > FORMAT:
             raise self.refusal(f"its format is {version} and this lq reads {FORMAT}; upgrade lq")
-        if self._one("PRAGMA quick_check(1)") != "ok":
+        if version != FORMAT or self._one("PRAGMA quick_check(1)") != "ok":
             raise self.refusal("it is damaged")
+        if unsound := database.execute(_FIND_UNSOUND).fetchone():
+            raise self.refusal(f"it is damaged at row {unsound[0]}")
         database.execute("PRAGMA journal_mode = WAL")
         database.execute(f"PRAGMA journal_size_limit = {16 * 1024 * 1024}")
         self._next_row: int = self._one("SELECT coalesce(max(position), 0) + 1 FROM lines")
@@ -103,7 +113,7 @@ class Record(Journal):
                 if names is None and name not in stored:
                     stored[name] = OrderedDict(), {}
                 if name in stored:
-                    if not (isinstance(name, bytes) and isinstance(line, bytes)):
+                    if line in stored[name][0]:
                         raise self.refusal(f"it is damaged at row {row}")
                     stored[name][0][line] = row
                     if mark[0] is not None:
