@@ -39,7 +39,7 @@ class Remote:
         token = unquote_to_bytes(os.fsencode(parts.password or "")) or token
         self._headers = {"Authorization": b"Bearer " + token} if token else {}
         self._waiting: socket.socket | None = None
-        self._stop_waiting = False
+        self._is_done_waiting = False
 
     def lease(self, count: int, seconds: float, tries: int, wait: float) -> list[bytes]:
         query: dict[str, object] = {"n": count, "lease": f"{seconds:.9f}", "wait": wait}
@@ -48,12 +48,9 @@ class Remote:
         path = f"{self._path(TODO)}/to{self._path(RUNNING)}?{urlencode(query)}"
         return self._ask("POST", path, wait=wait)
 
-    def allow_wait(self) -> None:
-        self._stop_waiting = False
-
-    def interrupt_wait(self) -> None:
+    def stop_waiting(self) -> None:
         """Have `lease` return now. Only our half closes, so lines already taken still reach us."""
-        self._stop_waiting = True
+        self._is_done_waiting = True
         if waiting := self._waiting:
             with suppress(OSError):
                 socket.socket.shutdown(waiting, socket.SHUT_WR)
@@ -68,7 +65,10 @@ class Remote:
     def sizes(self) -> dict[str, int]:
         sizes = dict(line.rpartition(b" ")[::2] for line in self._ask("GET", "/"))
         queues = (TODO, RUNNING, DONE, FAILED)
-        return {queue: int(sizes.get(self._name + queue.encode(), 0)) for queue in queues}
+        try:
+            return {queue: int(sizes.get(self._name + queue.encode(), 0)) for queue in queues}
+        except ValueError:
+            raise exits.Failure(f"{self.address} does not answer as lq does") from None
 
     def _path(self, queue: str) -> str:
         return "/" + quote(self._name, safe="") + queue
@@ -88,8 +88,8 @@ class Remote:
                 connection.request(method, self._base + path, body, self._headers)
                 if wait:
                     self._waiting = connection.sock
-                    if self._stop_waiting:
-                        self.interrupt_wait()
+                    if self._is_done_waiting:
+                        self.stop_waiting()
                 reply = connection.getresponse()
                 text = reply.read()
         except ssl.SSLCertVerificationError as error:
