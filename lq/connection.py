@@ -1,8 +1,11 @@
 """One client: its requests in order, each answered before the next is read."""
 
 import asyncio
+import fcntl
 import os
 import select
+import sys
+import termios
 from asyncio import Future
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,6 +29,8 @@ _WRITE_SIZE = 256 * 1024
 # A listing holds a reference to each line until it is sent. This bounds them all to about 64 MB.
 MOST_LINES_IN_FLIGHT = 8_000_000
 _DEPARTED = getattr(select, "POLLRDHUP", 0)
+_CUT_OFF = Refusal(400, "the request was cut off")
+_STOPPING = Refusal(503, "the server is stopping")
 
 
 class Service:
@@ -67,8 +72,10 @@ class Connection(asyncio.BufferedProtocol):
         self._wait: Wait | None = None
         self._is_closing = False
         self._takes_more = True
+        self._if_unfinished = _CUT_OFF
         self._has_served = False
         self._progress_at = monotonic()
+        self._last_backlog = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -91,22 +98,23 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self._is_closing:
             return
+        data = self._service.buffer[:nbytes].tobytes()
         # A head must arrive whole in time; for a body it is enough that it keeps coming.
-        if self._upload or not self._reader.unread:
+        if self._upload or not (self._reader.unread or data.isspace()):
             self._progress_at = monotonic()
-        self._reader.feed(self._service.buffer[:nbytes].tobytes())
+        self._reader.feed(data)
         self._advance()
 
     def eof_received(self) -> bool:
         if self._is_closing:
             return False
-        self.finish()
+        self.finish(_CUT_OFF)
         # Plain TCP can still carry the reply to a client that has only stopped sending.
         return self._transport.can_write_eof()
 
-    def finish(self) -> None:
-        """Answer what has arrived whole, and then close."""
-        self._takes_more = False
+    def finish(self, if_unfinished: Refusal = _STOPPING) -> None:
+        """Answer what has arrived whole, refuse the rest, and then close."""
+        self._takes_more, self._if_unfinished = False, if_unfinished
         self._end_wait()
         self._advance()
 
@@ -137,9 +145,10 @@ class Connection(asyncio.BufferedProtocol):
                 continue
             if self._takes_more:
                 self._transport.resume_reading()
+            elif self._upload or reader.unread:
+                self._refuse_unfinished(self._if_unfinished)
             else:
-                self._is_closing = True
-                self._transport.close()
+                self._close()
             return
 
     def _serve_one(self) -> bool:
@@ -149,6 +158,7 @@ class Connection(asyncio.BufferedProtocol):
             self._head = head = self._reader.head()
             if head is None:
                 return False
+            self._progress_at = monotonic()
             route = self._service.admit(head)
             if not self._reader.in_body:
                 self._perform(route, None)
@@ -183,11 +193,16 @@ class Connection(asyncio.BufferedProtocol):
             wait.over.set_result(None)
 
     def _is_present(self) -> bool:
-        if self._transport.is_closing():
+        if self._transport.is_closing() or (descriptor := self._descriptor()) < 0:
             return False
         poller = select.poll()
-        poller.register(self._transport.get_extra_info("socket"), _DEPARTED)
+        poller.register(descriptor, _DEPARTED)
         return not poller.poll(0)
+
+    def _descriptor(self) -> int:
+        """Negative once the socket is closed, which TLS tells us a turn of the loop later."""
+        socket = self._transport.get_extra_info("socket")
+        return socket.fileno() if socket else -1
 
     def _on_outcome(self, outcome: Future[Result]) -> None:
         self._awaits_store = False
@@ -226,6 +241,10 @@ class Connection(asyncio.BufferedProtocol):
         text = f"{exits.printable(str(refusal))}\n" if str(refusal) else ""
         self._upload = None
         self._send(refusal.status, text.encode())
+
+    def _refuse_unfinished(self, refusal: Refusal) -> None:
+        self._head = None
+        self._refuse(refusal)
 
     def _keeps_alive(self) -> bool:
         # After an error within a request, there is no telling where the next one starts.
@@ -278,18 +297,34 @@ class Connection(asyncio.BufferedProtocol):
         self._progress_at = monotonic()
         still_sending = self._head is None or self._reader.in_body or self._reader.unread
         if not (still_sending and self._takes_more):
-            self._transport.close()
+            self._close()
             return
         self._transport.resume_reading()
-        self._loop.call_later(LINGER, self._transport.close)
+        self._loop.call_later(LINGER, self._close)
         if self._transport.can_write_eof():
             with suppress(OSError):
                 self._transport.write_eof()
+
+    def _close(self) -> None:
+        self._is_closing = True
+        # A TLS transport that is closed twice can no longer be aborted.
+        if not self._transport.is_closing():
+            self._transport.close()
+
+    def _backlog(self) -> int:
+        """Unsent bytes, with the kernel's megabytes, where a slow reader's progress shows."""
+        size = self._transport.get_write_buffer_size()
+        with suppress(OSError, ValueError):
+            in_kernel = fcntl.ioctl(self._descriptor(), termios.TIOCOUTQ, bytes(4))
+            size += int.from_bytes(in_kernel, sys.byteorder)
+        return size
 
     def _check_for_stall(self) -> None:
         timeout = self._service.timeout
         is_sending = self._upload or self._reader.unread or not self._has_served
         is_reading = self._long_reply or self._transport.get_write_buffer_size()
+        if is_reading and (backlog := self._backlog()) != self._last_backlog:
+            self._last_backlog, self._progress_at = backlog, monotonic()
         allowed = timeout if is_sending or is_reading else max(timeout, IDLE_TIMEOUT)
         left = timeout if self._awaits_store else self._progress_at + allowed - monotonic()
         if left > 0:
@@ -297,10 +332,9 @@ class Connection(asyncio.BufferedProtocol):
         elif is_reading or self._is_closing:
             self._transport.abort()
         elif self._upload or self._reader.unread:
-            self._head = None
-            self._refuse(Refusal(408, "the request stalled (--client-timeout)"))
+            self._refuse_unfinished(Refusal(408, "the request stalled (--client-timeout)"))
         else:
-            self._transport.close()
+            self._close()
 
 
 def _blocks(lines: Lines) -> Iterator[bytes]:

@@ -14,6 +14,7 @@ _TEXT = rb"[^\x00-\x08\x0a-\x1f\x7f]*"
 _REQUEST_LINE = re.compile(rb"(%s) ([^\x00-\x20\x7f]+) HTTP/(\d\.\d)" % _TOKEN)
 _FIELD = re.compile(rb"(%s):(%s)" % (_TOKEN, _TEXT))
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;%s)?" % _TEXT)
+_LEADING_BLANKS = re.compile(rb"(?:\r\n)+")
 _ONLY_ONCE = (b"host", b"content-length", b"transfer-encoding", b"authorization", b"origin")
 
 
@@ -95,8 +96,8 @@ class Reader:
     def head(self) -> Head | None:
         """None until it has all arrived."""
         unread = self.unread
-        while unread[:2] == b"\r\n":
-            unread = self.unread = unread[2:]
+        if unread[:2] == b"\r\n":
+            unread = self.unread = _LEADING_BLANKS.sub(b"", unread, count=1)
             self._searched = 0
         end = unread.find(b"\r\n\r\n", self._searched, LONGEST_HEAD + 4)
         if end < 0:

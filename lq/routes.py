@@ -32,7 +32,11 @@ class Query:
 
     def __init__(self, text: bytes) -> None:
         pairs = parse_qsl(os.fsdecode(text), keep_blank_values=True, errors="surrogateescape")
-        self._unused = dict(pairs)
+        self._unused: dict[str, str] = {}
+        for name, value in pairs:
+            if name in self._unused and name in PARAMETERS:
+                raise Refusal(400, f"{name} is given twice")
+            self._unused[name] = value
 
     def get(self, name: str, convert: Callable[[str], Value]) -> Value | None:
         if (text := self._unused.pop(name, None)) is None:
@@ -60,8 +64,8 @@ def queue_name(name: bytes) -> bytes:
 
 def find(store: Store, head: Head) -> Route:
     path, _, query_text = _ABSOLUTE_FORM.sub(b"/", head.target).partition(b"?")
-    root, *segments = path.split(b"/")
-    if root or (path != b"/" and not all(segments)):
+    segments = path.split(b"/")[1:]
+    if not path.startswith(b"/") or (path != b"/" and not all(segments)):
         raise Refusal(404)
     names = [queue_name(unquote_to_bytes(segment)) for segment in segments if segment]
     query = Query(query_text)
