@@ -115,6 +115,36 @@ class Server:
         return Reply(int(output[-3:]), output[:-3])
 
 
+def send_raw(server, data):
+    """Send bytes, half-close, and return all the replies."""
+    with server.connect() as connection:
+        connection.sendall(data)
+        connection.shutdown(socket.SHUT_WR)
+        return replies(read_to_end(connection))
+
+
+def raw_request(start, *headers, body=b""):
+    length = [f"Content-Length: {len(body)}"] if body else []
+    lines = [f"{start} HTTP/1.1", "Host: localhost", *headers, *length, "", ""]
+    return os.fsencode("\r\n".join(lines)) + body
+
+
+def read_to_end(connection):
+    with connection.makefile("rb") as stream:
+        return stream.read()
+
+
+def replies(data):
+    found = []
+    while data:
+        head, _, data = data.partition(b"\r\n\r\n")
+        length = int(re.search(rb"Content-Length: (\d+)", head)[1])
+        assert len(data) >= length, "the reply is cut off"
+        found.append(Reply(int(head.split()[1]), data[:length]))
+        data = data[length:]
+    return found
+
+
 def _drain(descriptor, lines):
     with open(descriptor, "rb") as stream:
         for line in stream:
