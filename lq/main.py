@@ -16,6 +16,8 @@ TOKEN_FILE = Option("--token-file", "FILE")
 OPTIONS = (
     Option("-b --bind", "ADDR"),
     Option("--data", "FILE"),
+    Option("--store", "URL", env="LQ_STORE"),
+    Option("--store-prefix", "TEXT"),
     TOKEN_FILE,
     Option("--tls-cert", "FILE"),
     Option("--tls-key", "FILE"),
@@ -71,7 +73,24 @@ def read_port(operands: list[str]) -> int:
         raise exits.Failure(f"invalid PORT: '{operands[0]}' ({error}{hint})") from None
 
 
+def redis_store(url: str, prefix: bytes) -> "Store":
+    try:
+        from lq.redis_store import RedisStore
+    except ModuleNotFoundError:
+        is_alone = not os.path.isdir(f"{os.path.dirname(__file__)}/../sqlock")
+        cure = f"pipx install --force '{'./lq' if is_alone else '.'}[redis]'"
+        raise exits.Failure(f"--store needs the extra [redis]: in a clone, run {cure}") from None
+    return RedisStore(url, prefix)
+
+
 def choose_store(arguments: Arguments) -> "Store":
+    url = arguments.text("--store")
+    if url or arguments.has("--store"):
+        if arguments.has("--data"):
+            raise exits.Failure("--store (or LQ_STORE) and --data are mutually exclusive")
+        return redis_store(url, arguments.get("--store-prefix", os.fsencode, b"") or b"lq:")
+    if arguments.has("--store-prefix"):
+        raise exits.Failure("--store-prefix needs --store")
     if arguments.has("--data"):
         from lq.durable import DurableStore
 
