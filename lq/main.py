@@ -142,8 +142,8 @@ def work(arguments: Arguments) -> int:
         command=arguments.command(),
         jobs=arguments.get("--jobs", whole_number(1), 1),
         drain=arguments.has("--drain"),
-        lease=arguments.get("--lease", durations.parse_positive, 30.0),
-        tries=arguments.get("--tries", whole_number(1), 0),
+        lease=max(arguments.get("--lease", durations.parse_positive, 30.0), 0.001),
+        tries=arguments.get("--tries", whole_number(1, 2**31 - 1), 0),
     )
     return Worker(settings, Remote(url, read_token(arguments))).run()
 
