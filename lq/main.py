@@ -66,6 +66,9 @@ def read_token(arguments: Arguments) -> bytes:
 def read_port(operands: list[str]) -> int:
     if len(operands) != 1:
         raise exits.Failure("expected one PORT, or `lq work` first (see --help)")
+    if "://" in operands[0]:
+        # Not quoted, as it may hold a password.
+        raise exits.Failure("invalid PORT: a URL (name Redis with --store, or put `work` first)")
     try:
         return whole_number(0, 65535)(operands[0])
     except ValueError as error:

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -30,15 +32,27 @@ class Misconfigured(Unavailable):
     """Waiting will not cure it."""
 
 
+def _check_shape(url: str) -> None:
+    """The library would take part of a password for the address, or a bad database for 0."""
+    parts = urlsplit(url)
+    if parts.scheme == "unix":
+        is_whole = bool(parts.path and not parts.hostname)
+    else:
+        is_whole = bool(parts.hostname and re.fullmatch(r"/?\d*/?", parts.path))
+    if not is_whole or "#" in url or "@" in parts.path + parts.query:
+        raise ValueError
+
+
 def _pool(url: str) -> BlockingConnectionPool:
     try:
-        settings: dict[str, Any] = _DEFAULTS | dict(parse_url(url.strip()))
+        _check_shape(url)
+        settings: dict[str, Any] = _DEFAULTS | dict(parse_url(url))
         # A second try of a call whose reply was lost could take a second line.
         settings |= {"retry": Retry(NoBackoff(), 0), "retry_on_timeout": False}
         settings |= {"retry_on_error": [], "decode_responses": False}
         pool = BlockingConnectionPool(**settings)
         pool.make_connection()  # type: ignore[no-untyped-call]  # Refuses unknown settings.
-    except (ValueError, TypeError, exceptions.RedisError):
+    except (ValueError, TypeError, AttributeError, exceptions.RedisError):
         # The library's message may quote the password.
         raise exits.Failure(
             "invalid --store: expected redis://[[user]:password@]host[:port][/db], rediss://..."
@@ -53,7 +67,7 @@ class Link:
         # Why we are not subscribed; empty when we are.
         self.outage = "Redis has not answered yet"
         self._prefix = prefix
-        self._pool = _pool(url)
+        self._pool = _pool(url.strip())
         self._redis = Redis(connection_pool=self._pool)
         self._script = self._redis.register_script(
             Path(__file__).with_name("redis_store.lua").read_text()
@@ -93,7 +107,9 @@ class Link:
 
 
 def _explain(error: BaseException) -> Unavailable:
-    text = " ".join(str(error).partition(" script: ")[0].split()).rstrip(".") or "no answer"
+    # Redis quotes the arguments of a command that it lacks, and those may be the password.
+    cause = re.split(" script: |, with args beginning", str(error))[0]
+    text = " ".join(cause.split()).rstrip(".") or "no answer"
     if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
         return Misconfigured(f"Redis refused our user or password: {text}")
     if isinstance(error, exceptions.ResponseError):

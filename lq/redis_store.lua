@@ -90,10 +90,17 @@ local function mark_of(name, line)
   return packed and cmsgpack.unpack(packed) or {0}
 end
 
+-- Equal deadlines would expire in alphabetical order, so each is a tick after the one before.
+local TICK_MS, ticks = 1 / 2048, 0
+
 local function set_deadline(name, line, milliseconds)
+  local deadline = now + milliseconds + ticks * TICK_MS
+  ticks = ticks + 1
   local first = call("ZRANGE", leases, 0, 0, "WITHSCORES")[2]
-  call("ZADD", leases, now + milliseconds, lease_member(name, line))
-  if not first or now + milliseconds < tonumber(first) then
+  -- Out of memory, Redis refuses a script only if its first write adds. A renewal must go through.
+  call("ZREM", leases, lease_member(name, line))
+  call("ZADD", leases, deadline, lease_member(name, line))
+  if not first or deadline < tonumber(first) then
     call("PUBLISH", prefix .. "wake:all", "lease")
   end
 end

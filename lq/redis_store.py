@@ -27,19 +27,25 @@ class RedisStore(Store):
         self._numbers = count()
         # Each waiter's ticket, and what wakes it.
         self._waiters: dict[bytes, asyncio.Event] = {}
+        self._first_looks: set[asyncio.Task[int | bytes]] = set()
+        self._subscribed = asyncio.Event()
         self._leases_changed = asyncio.Event()
         self._watches_leases = False
         self._background: list[asyncio.Task[None]] = []
 
     async def open(self) -> None:
+        patience = SAFETY_LOOK
         try:
             await self._link.call("next_expiry")
         except Misconfigured as error:
             raise exits.Failure(str(error)) from None
         except Unavailable as error:
             exits.say(f"{str(error).partition(';')[0]}; answering 503 until it is back")
+            patience = 0
         duties = (self._link.listen(self._on_message), self._expire_for_waiters())
         self._background = [asyncio.create_task(duty) for duty in duties]
+        # A waiter whose server cannot be woken yet would lose its turn.
+        await _wait_for(self._subscribed, patience)
 
     async def close(self) -> None:
         for task in self._background:
@@ -54,6 +60,10 @@ class RedisStore(Store):
 
     def sizes(self) -> Outcome:
         async def run() -> Result:
+            # Calls on different connections overtake each other. This one shows a client
+            # that the waiters who came before it have their places.
+            if self._first_looks:
+                await asyncio.wait(self._first_looks)
             return size_lines(dict(await self._link.call("sizes")))
 
         return asyncio.create_task(run())
@@ -86,18 +96,22 @@ class RedisStore(Store):
 
     async def _wait_and_take(self, request: tuple[bytes | float, ...], wait: Wait) -> Result:
         ticket = b"%s %d" % (self._link.server_id, next(self._numbers))
-        reply: int | bytes = b""
         woken = self._waiters[ticket] = asyncio.Event()
         wait.over.add_done_callback(lambda _over: woken.set())
+        first_look = asyncio.create_task(self._link.call("take", *request, ticket, b""))
+        self._first_looks.add(first_look)
+        first_look.add_done_callback(self._first_looks.discard)
         try:
+            reply = await first_look
             # A number in reply is our place in line, which we keep from one look to the next.
-            while isinstance(reply := await self._link.call("take", *request, ticket, reply), int):
+            while isinstance(reply, int):
                 if not self._watches_leases:
                     self._leases_changed.set()
                 await self._sleep(woken, wait)
                 if wait.over.done() or not wait.is_present():
                     await self._link.call("leave", *request[:2], ticket)
                     return []
+                reply = await self._link.call("take", *request, ticket, reply)
             return _unpack(reply)
         finally:
             del self._waiters[ticket]
@@ -110,6 +124,7 @@ class RedisStore(Store):
 
     def _on_message(self, message: bytes | None) -> None:
         if message is None:
+            self._subscribed.set()
             for woken in self._waiters.values():
                 woken.set()
         elif message in self._waiters:
