@@ -1,13 +1,20 @@
 """A pytest plugin: the `lq` fixture runs a test once on each store."""
 
 import pytest
+from lq_redis import RedisServer
 from lq_support import Server
 
 # The options that choose each store. A store that needs a server asks `request` for its fixture.
 STORES = {
     "memory": lambda request: (),
     "data": lambda request: ("--data", "queues.db"),
+    "redis": lambda request: ("--store", request.getfixturevalue("redis").url),
 }
+
+
+@pytest.fixture
+def redis(spawn):
+    return RedisServer(spawn)
 
 
 @pytest.fixture(params=STORES)

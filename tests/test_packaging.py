@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from support import need, run
+from lq_redis import RedisServer
+from lq_support import Server
+from support import assert_complaint, need, run
 
 from common import __version__
 
@@ -36,15 +38,15 @@ class Pipx:
     def __init__(self, home):
         self.home = home
         self.bin = home / "bin"
-
-    def install(self, spec, backend="uv"):
-        need("pipx")
-        environment = {
+        self.environment = {
             "PIPX_HOME": str(self.home),
             "PIPX_BIN_DIR": str(self.bin),
             "PIPX_MAN_DIR": str(self.home / "man"),
         }
-        succeed("pipx", "install", "--backend", backend, spec, env=environment, cwd="/")
+
+    def install(self, spec, backend="uv"):
+        need("pipx")
+        succeed("pipx", "install", "--backend", backend, spec, env=self.environment, cwd="/")
         return self
 
     def run(self, script, *arguments, **variables):
@@ -164,6 +166,20 @@ def test_the_suite_installs_from_a_wheel_built_from_the_sdist(wheel_of, tmp_path
     pipx = Pipx(tmp_path / "pipx").install(wheel_of("suite"))
     pipx.check_scripts(scripts_of(ROOT))
     pipx.check_stack()
+
+
+@pytest.mark.parametrize("folder", [".", "lq"])
+def test_lq_names_the_command_that_installs_its_missing_extra(source, tmp_path, spawn, folder):
+    pipx = Pipx(tmp_path / "pipx").install(source / folder)
+    store = ("--store", RedisServer(spawn).url)
+    result = run(pipx.bin / "lq", *store, "0")
+    assert_complaint(result, "lq", "needs the extra [redis]")
+
+    cure = result.stderr.partition(", run ")[2]
+    succeed("sh", "-c", cure, env=pipx.environment | {"PIPX_DEFAULT_BACKEND": "uv"}, cwd=source)
+
+    server = Server(spawn, *store, env={"PATH": str(pipx.bin)})
+    assert server.ok("POST", "/q", b"x") == b"1\n"
 
 
 @pytest.mark.parametrize("name", ["suite", *TOOLS])
