@@ -26,3 +26,7 @@ dist:
 # Run the tests again and again, until they fail
 detect-flaky-tests:
     retry -c 0 -- just test
+
+# Time a pipx install beside its peers; name groups (start-up, bulk, nq, lq, sqlock) to run only those
+bench *arguments:
+    PYTHONPATH=tests python -m bench {{arguments}}

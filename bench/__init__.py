@@ -1,0 +1,1 @@
+"""runutils beside its peers. Run it with `./dev just bench`."""

@@ -1,0 +1,98 @@
+"""lq: shifts beside Redis's LPOP, and the memory of a million lines."""
+
+import re
+import statistics
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from support import free_port, wait_until
+
+from bench.measure import Row, megabytes, missing, output_of, show, sized, write_lines
+
+LINES = 1_000_000
+CLIENTS = "32"
+ROUNDS = 3
+
+
+@contextmanager
+def running(*command):
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def lq(*options):
+    with running("lq", *options, "0") as server:
+        yield server, re.search(r"http://\S+", server.stderr.readline().decode())[0]
+
+
+@contextmanager
+def redis():
+    port = str(free_port())
+    with running("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""):
+        ping = ["redis-cli", "-p", port, "ping"]
+        wait_until(lambda: b"PONG" in subprocess.run(ping, capture_output=True, check=False).stdout)
+        yield port
+
+
+def curl(*arguments):
+    return output_of("curl", "-fsS", "--noproxy", "*", *arguments)
+
+
+def shifts(url):
+    """The rate, and the 99th percentile of latency. The queue must not run dry."""
+    curl("-T", "lines", f"{url}/q")
+    Path("post.lua").write_text('wrk.method = "POST"\n')
+    report = output_of(
+        "wrk", "-t1", "-c", CLIENTS, "-d3", "--latency", "-spost.lua", f"{url}/q/shift"
+    )
+    assert "Non-2xx" not in report, report
+    assert curl(f"{url}/").startswith("q ")
+    slowest, unit = re.search(r"99%\s+([\d.]+)(\w+)", report).groups()
+    latency = float(slowest) * {"us": 1e-6, "ms": 1e-3, "s": 1}[unit]
+    return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1]), latency
+
+
+def pops(port):
+    options = ["-p", port, "-c", CLIENTS, "-n", "200000", "-d", "49", "-t", "lpush,lpop", "--csv"]
+    return float(re.search(r'"LPOP","([\d.]+)"', output_of("redis-benchmark", *options))[1])
+
+
+def rate_row(work, rate, peer_rate, at_least=None):
+    ratio = rate / peer_rate
+    target = "" if at_least is None else f"at least {at_least:.2f}"
+    peer = f"Redis LPOP: {peer_rate:,.0f}/s"
+    return Row(work, f"{rate:,.0f}/s", peer, f"{ratio:.2f}", target, ratio >= (at_least or 0))
+
+
+def throughput():
+    work = f"lq shifts, {CLIENTS} clients"
+    if row := missing(work, "wrk", "redis-server", "redis-benchmark", "curl"):
+        yield row
+        return
+    write_lines("lines", LINES)
+    with redis() as port, lq() as (_, url):
+        rounds = [(*shifts(url), pops(port)) for _ in range(ROUNDS)]
+        rate, latency, peer_rate = map(statistics.median, zip(*rounds, strict=True))
+        yield rate_row(work, rate, peer_rate, at_least=1 / 3)
+        yield Row("their 99th-percentile latency", show(latency))
+        for option, value in (("--data", "lq.db"), ("--store", f"redis://127.0.0.1:{port}")):
+            with lq(option, value) as (_, url):
+                yield rate_row(f"the same with `{option}`", shifts(url)[0], peer_rate)
+
+
+def memory():
+    write_lines("lines", LINES)
+    start = time.perf_counter()
+    with lq() as (server, url):
+        yield Row("lq until it listens", show(time.perf_counter() - start))
+        work = "lq with a million 50-byte lines, peak"
+        if not (row := missing(work, "curl")):
+            assert curl("-T", "lines", f"{url}/q") == f"{LINES}\n"
+            row = sized(work, megabytes(server.pid, "status", "VmHWM:"), 300)
+        yield row

@@ -1,0 +1,93 @@
+"""The wrappers: start-up, and 200 MB of output."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from bench.measure import compared, in_turn, missing, shell, sized, write_lines
+
+PYTHON = "`python -E -c pass`"
+COPY = "`cat f \\| cat`"
+SED = "`cat f \\| sed`"
+# Debian's programs have our names, so they go by their paths.
+COMPILED_PEERS = {
+    "once": ["/usr/bin/flock", "peer.lock", "true"],
+    "retry": ["/usr/bin/retry", "true"],
+    "spew": ["/usr/bin/chronic", "true"],
+}
+
+
+def interpreter():
+    return str(Path(shutil.which("spew")).resolve().with_name("python"))
+
+
+def start_up():
+    ours = {
+        f"`{line}`": line.split()
+        for line in (
+            "spew true",
+            "memoize true",
+            "retry true",
+            "prefix true",
+            "ratelimit -i 0 true",
+            "watchdog true",
+            "once true",
+        )
+    }
+    ours["a memoize hit"] = ["memoize", "echo", "hi"]
+    stack = ["spew", "memoize", "retry", "prefix", "true"]
+    # What a launcher written by older pip adds.
+    old_launcher = f"import re, sys; sys.argv = {['spew', 'true']}; import spew.main as m; m.main()"
+    others = {
+        "the same with `RUNUTILS_FUSE=0`": ["env", "RUNUTILS_FUSE=0", *stack],
+        "a memoize miss that is stored": ["memoize", "-r", "echo", "hi"],
+        "`spew true` by a launcher that imports `re`": [interpreter(), "-E", "-c", old_launcher],
+    }
+    peers = {tool: words for tool, words in COMPILED_PEERS.items() if os.path.exists(words[0])}
+    bare = {PYTHON: [interpreter(), "-E", "-c", "pass"]}
+    times = in_turn(bare | ours | {"stack": stack} | others | peers, rounds=150)
+    for work in ours:
+        yield compared(work, times[work], PYTHON, times[PYTHON], at_most=1.4)
+    yield compared(f"`{' '.join(stack)}`", times["stack"], PYTHON, times[PYTHON], at_most=2.0)
+    for work in others:
+        yield compared(work, times[work], PYTHON, times[PYTHON])
+    for tool, (peer, *_) in COMPILED_PEERS.items():
+        work = f"`{tool} true`"
+        yield missing(work, peer) or compared(work, times[work], Path(peer).name, times[tool])
+
+
+def peak_megabytes(command):
+    """By GNU time: a child of this big process would inherit our own high-water mark."""
+    timed = ["/usr/bin/time", "-o", "peak", "-f", "%M", *command]
+    subprocess.run(timed, stdout=subprocess.DEVNULL, check=True)
+    return int(Path("peak").read_text()) * 1024 / 1e6
+
+
+def bulk():
+    write_lines("f", 4_000_000)
+    # Each row: the command, what it is set beside, and the target.
+    rows = {
+        "prefix, 4M lines (200 MB)": ("prefix cat f", SED, 1.0),
+        "prefix with `%n`": ("prefix -p %n cat f", SED, None),
+        "prefix with `%e`": ("prefix -p %e cat f", SED, None),
+        "watchdog, the same data": ("watchdog cat f", COPY, 1.0),
+        "spew, the same data": ("spew cat f", COPY, 1.5),
+        "a memoize hit, the same data": ("memoize cat f", COPY, 0.4),
+        "a memoize miss, the same data": ("memoize -r -l miss cat f", COPY, None),
+    }
+    commands = {work: row[0].split() for work, row in rows.items()}
+    commands[COPY] = shell("cat f | cat")
+    commands[SED] = shell("cat f | sed 's/^/2026-12-25T17:04:05\t/'")
+    times = in_turn(commands, rounds=9)
+    for work, (_, peer, target) in rows.items():
+        yield compared(work, times[work], peer, times[peer], target)
+    work = "spew's peak memory, the same data"
+    yield missing(work, "/usr/bin/time") or sized(work, peak_megabytes(["spew", "cat", "f"]), 32)
+
+    work = "prefix, 400,000 lines"
+    if not (row := missing(work, "ts")):
+        write_lines("f", 400_000)
+        times = in_turn({work: ["prefix", "cat", "f"], "ts": shell("cat f | ts")}, rounds=3)
+        row = compared(work, times[work], "ts", times["ts"])
+    yield row
