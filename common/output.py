@@ -31,6 +31,22 @@ def has_reader(descriptor: int) -> bool:
     return not poller.poll(0)
 
 
+def bytes_waiting(pipe: int) -> int:
+    import termios
+
+    answer = bytearray(4)
+    fcntl.ioctl(pipe, termios.FIONREAD, answer)
+    return memoryview(answer).cast("i")[0]
+
+
+def room(pipe: int) -> int:
+    """How much the pipe takes in one piece now. Its pages may be only half full."""
+    if not hasattr(fcntl, "F_GETPIPE_SZ"):
+        return select.PIPE_BUF
+    capacity = fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
+    return max(capacity // 2 - bytes_waiting(pipe), select.PIPE_BUF)
+
+
 def widen(descriptor: int) -> None:
     """Fewer, larger transfers through a pipe, where the system allows it."""
     try:

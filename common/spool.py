@@ -6,6 +6,7 @@ from common import exits, output
 from common.pump import Sink
 
 IN_MEMORY = 4 * 1024 * 1024
+_LARGEST_RESERVATION = 32 * 1024 * 1024
 
 
 def directory() -> str:
@@ -31,10 +32,14 @@ def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
         written += os.pwrite(descriptor, memoryview(data)[written:], offset + written)
 
 
+def _cannot_spool(error: OSError) -> exits.Failure:
+    return exits.cannot("spool to a temporary file", directory(), error)
+
+
 class Spool(Sink):
     def __init__(self, destination: int | None = None) -> None:
         self.destination = destination
-        self.size = 0
+        self.size = self._reserved = 0
         self._memory = bytearray()
         self._file: int | None = None
 
@@ -44,12 +49,31 @@ class Spool(Sink):
             self._memory += data
         else:
             try:
-                write_at(self.file(), data, self.size)
+                write_at(self._file_with_room(len(data)), data, self.size)
             except OSError as error:
-                raise exits.cannot("spool to a temporary file", directory(), error) from None
+                raise _cannot_spool(error) from None
         self.size += len(data)
 
-    def file(self) -> int:
+    def _file_with_room(self, count: int) -> int:
+        """Space that is reserved in large steps fills a sixth faster. Our size marks the end."""
+        descriptor = self._spill()
+        if self._reserved < self.size + count and hasattr(os, "posix_fallocate"):
+            self._reserved = self.size + min(self.size, _LARGEST_RESERVATION)
+            try:
+                os.posix_fallocate(descriptor, self.size, self._reserved - self.size)
+            except OSError:
+                pass  # What is really needed may still fit.
+        return descriptor
+
+    def as_input(self) -> int:
+        """A file of exactly what is held, for a command to read."""
+        try:
+            os.ftruncate(self._spill(), self.size)
+        except OSError as error:
+            raise _cannot_spool(error) from None
+        return self._spill()
+
+    def _spill(self) -> int:
         """The file that holds everything, made now if there is none."""
         if self._file is None:
             descriptor = unlinked_file()
@@ -81,4 +105,4 @@ class Spool(Sink):
     def clear(self) -> None:
         if self._file is not None:
             os.close(self._file)
-        self._memory, self._file, self.size = bytearray(), None, 0
+        self._memory, self._file, self.size, self._reserved = bytearray(), None, 0, 0

@@ -5,7 +5,7 @@ import os
 import select
 import stat
 
-from common import exits, loop, output, spool
+from common import loop, output, spool
 from common.signals import signal
 
 
@@ -26,10 +26,7 @@ def digest() -> tuple[str, int | None]:
     if start is not None:
         os.lseek(0, start, os.SEEK_SET)
         return hashed.hexdigest(), None
-    try:
-        return hashed.hexdigest(), copy.file()
-    except OSError as error:
-        raise exits.cannot("spool to a temporary file", spool.directory(), error) from None
+    return hashed.hexdigest(), copy.as_input()
 
 
 def _offset() -> int | None:
@@ -38,14 +35,10 @@ def _offset() -> int | None:
 
 def _pipe_state() -> tuple[int, bool]:
     """How many bytes wait, and whether the writer is gone."""
-    import termios
-
     poller = select.poll()
     poller.register(0, select.POLLIN)
     events = dict(poller.poll(0)).get(0, 0)
-    waiting = bytearray(4)
-    fcntl.ioctl(0, termios.FIONREAD, waiting)
-    count = memoryview(waiting).cast("i")[0]
+    count = output.bytes_waiting(0)
     return count, bool(events & select.POLLHUP or (events and not count))
 
 

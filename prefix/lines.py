@@ -75,11 +75,11 @@ class Lines(Sink):
             self._write_whole(self._template.apply(block))
 
     def _write_whole(self, lines: bytes) -> None:
-        """A pipe keeps small writes whole even against writers that take no lock."""
+        """Writers that take no lock can get in only while a write waits for room in a pipe."""
         view = memoryview(lines)
         start = 0
         while self._to_pipe and len(lines) - start > select.PIPE_BUF:
-            end = lines.rfind(b"\n", start, start + select.PIPE_BUF) + 1
+            end = lines.rfind(b"\n", start, start + output.room(self.destination)) + 1
             end = end or lines.index(b"\n", start) + 1
             output.write(self.destination, view[start:end])
             start = end
