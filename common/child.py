@@ -31,6 +31,8 @@ class Child:
     ) -> None:
         """A stream with no sink is inherited; one sink for both is one pipe."""
         self.path = command.find(arguments[0])
+        # Which of our wrappers the command is, if any.
+        self.wrapper = command.wrapper_at(self.path)
         self.foreground = foreground
         self._before_exec = before_exec
         self.ended = False
@@ -68,13 +70,17 @@ class Child:
         return master, slave
 
     def _fork(self, arguments: list[str], streams: dict[int, int]) -> int:
-        wrapper = command.fusable(self.path)
+        become: Callable[[str, list[str]], object] = command.become
+        if self.wrapper:
+            from common import stacks
+
+            become = stacks.way_to_become(self.wrapper, self.path, arguments)
         try:
             pid = os.fork()
         except OSError as error:
             raise exits.cannot("fork", arguments[0], error) from None
         if pid == 0:
-            self._become_command(arguments, streams, wrapper)
+            self._become_command(arguments, streams, become)
         if not self.foreground:
             try:
                 os.setpgid(pid, pid)  # Both sides do it, so that neither waits for the other.
@@ -83,7 +89,10 @@ class Child:
         return pid
 
     def _become_command(
-        self, arguments: list[str], streams: dict[int, int], wrapper: str
+        self,
+        arguments: list[str],
+        streams: dict[int, int],
+        become: "Callable[[str, list[str]], object]",
     ) -> "NoReturn":
         try:
             if not self.foreground:
@@ -93,9 +102,7 @@ class Child:
             if self._before_exec:
                 self._before_exec()
             loop.restore()
-            if wrapper:
-                command.become_wrapper(wrapper, self.path, arguments)
-            command.become(self.path, arguments)
+            become(self.path, arguments)
         except OSError as error:
             os.write(self._report_writer, bytes([error.errno or errno.EINVAL]))
         finally:

@@ -3,16 +3,14 @@
 import errno
 import fcntl
 import os
-import sys
 
-from common import exits
+from common import WRAPPERS, exits
 from common.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-WRAPPERS = ("spew", "memoize", "retry", "prefix", "ratelimit", "watchdog", "once")
 _HEAD = 4096
 
 
@@ -40,8 +38,11 @@ def find(name: str) -> str:
 
 def _head(path: str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(_HEAD)
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.read(descriptor, _HEAD)
+        finally:
+            os.close(descriptor)
     except OSError:
         return b""
 
@@ -58,23 +59,10 @@ def cannot_start(path: str, code: int) -> CannotStart:
 
 def wrapper_at(path: str) -> str:
     """Which of our wrappers that file starts, if any. Other programs share their names."""
-    if os.path.basename(path) not in WRAPPERS and not os.path.islink(path):
-        return ""
-    tool = os.path.basename(os.path.realpath(path))
+    tool = path.rpartition("/")[2]
+    if tool not in WRAPPERS and os.path.islink(path):
+        tool = os.path.basename(os.path.realpath(path))
     return tool if tool in WRAPPERS and f"from {tool}.main import".encode() in _head(path) else ""
-
-
-def fusable(path: str) -> str:
-    """The wrapper at that path, if it is of this installation and may share our interpreter."""
-    if exits.tool not in WRAPPERS or os.environ.get("RUNUTILS_FUSE") == "0":
-        return ""
-    tool = wrapper_at(path)
-    beside_us = tool and os.path.samefile(_script_directory(path), _script_directory(sys.argv[0]))
-    return tool if beside_us else ""
-
-
-def _script_directory(path: str) -> str:
-    return os.path.dirname(os.path.realpath(path))
 
 
 def pass_on(lock: int) -> None:
@@ -95,19 +83,6 @@ def become(path: str, arguments: list[str]) -> "NoReturn":
     os.execv("/bin/sh", ["/bin/sh", path, *arguments[1:]])
 
 
-def become_wrapper(tool: str, path: str, arguments: list[str]) -> None:
-    """What exec would do for another wrapper, without the cost of a second interpreter."""
-    from common import program
-
-    for descriptor in open_descriptors():
-        if not os.get_inheritable(descriptor):
-            os.close(descriptor)
-    rename_process(os.path.basename(path))
-    program.fused = True
-    sys.argv = [path, *arguments[1:]]
-    __import__(f"{tool}.main").main.main()
-
-
 def open_descriptors() -> list[int]:
     try:
         numbers = list(map(int, os.listdir("/proc/self/fd")))
@@ -119,7 +94,8 @@ def open_descriptors() -> list[int]:
 def rename_process(name: str) -> None:
     """The name that top shows and pkill matches, where Linux lets us set it."""
     try:
-        with open("/proc/self/comm", "wb", buffering=0) as file:
-            file.write(os.fsencode(name))
+        descriptor = os.open("/proc/self/comm", os.O_WRONLY)
+        os.write(descriptor, os.fsencode(name))
+        os.close(descriptor)
     except OSError:
         return

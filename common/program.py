@@ -3,7 +3,7 @@
 import os
 import sys
 
-from common import __version__, exits, signals
+from common import ROOT, __version__, exits, signals
 from common.options import STANDARD, Arguments, Option
 from common.signals import signal
 
@@ -62,7 +62,7 @@ def end_with(work: "Callable[[], int]") -> "NoReturn":
 
 
 def _read_help(name: str) -> str:
-    with open(f"{os.path.dirname(__file__)}/../{name}", encoding="utf-8") as file:
+    with open(f"{ROOT}/{name}", encoding="utf-8") as file:
         return file.read()
 
 

@@ -6,7 +6,7 @@ import sys
 from codecs import BOM_UTF8
 from typing import TYPE_CHECKING
 
-from common import durations, exits, program
+from common import ROOT, durations, exits, program
 from common.options import STANDARD, Arguments, Option, whole_number
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def redis_store(url: str, prefix: bytes) -> "Store":
     try:
         from lq.redis_store import RedisStore
     except ModuleNotFoundError:
-        is_alone = not os.path.isdir(f"{os.path.dirname(__file__)}/../sqlock")
+        is_alone = not os.path.isdir(f"{ROOT}/sqlock")
         cure = f"pipx install --force '{'./lq' if is_alone else '.'}[redis]'"
         raise exits.Failure(f"--store needs the extra [redis]: in a clone, run {cure}") from None
     return RedisStore(url, prefix)

@@ -3,8 +3,12 @@
 import os
 
 from common import durations, exits, keys, loop, output, program, state
+from common.child import Child
+from common.command import CannotStart
 from common.options import FOREGROUND, Arguments, Option
 from memoize import cache
+from memoize.fill import Fill
+from memoize.stdin import Watch, digest
 
 OPTIONS = (
     Option("-t --ttl", "DUR", env="MEMOIZE_TTL"),
@@ -108,11 +112,6 @@ def serve_hit(settings: Settings, entry: cache.Entry) -> int:
 def run_and_fill(
     settings: Settings, draft: cache.Draft, stdin: int | None, old: cache.Entry | None
 ) -> int:
-    from common.child import Child
-    from common.command import CannotStart
-    from memoize.fill import Fill
-    from memoize.stdin import Watch
-
     for name in [name for name in os.environ if name.startswith("MEMOIZE_")]:
         del os.environ[name]
     watch = None if settings.stdin else Watch()
@@ -163,8 +162,6 @@ def memoize(arguments: Arguments) -> int:
             return 0
     stdin_digest, stdin = "", None
     if settings.stdin:
-        from memoize.stdin import digest
-
         stdin_digest, stdin = digest()
     path = entry_path(settings, stdin_digest)
     old = usable_entry(settings, path)

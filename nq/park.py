@@ -7,7 +7,7 @@ the arguments that `wake` is given must stay readable by later releases.
 import os
 import sys
 
-from common import command, program
+from common import ROOT, command, program
 
 _WAKE = "import sys; sys.path.append(sys.argv.pop(1)); from nq.park import wake; wake()"
 
@@ -33,9 +33,8 @@ def until_unlocked(awaited: int, ours: list[int], role: str, state: list[str]) -
         return
     callers = list(filter(os.get_inheritable, command.open_descriptors()))
     descriptors = [",".join(map(str, numbers)) for numbers in (callers, ours)]
-    root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     locale = f"={os.environ['LC_ALL']}" if "LC_ALL" in os.environ else ""
-    python = [sys.executable, "-I", "-S", "-c", _WAKE, root, role, *descriptors, locale, *state]
+    python = [sys.executable, "-I", "-S", "-c", _WAKE, ROOT, role, *descriptors, locale, *state]
     for descriptor in (awaited, *ours):
         os.set_inheritable(descriptor, True)
     # In any other locale, flock would map its files for as long as it waits.

@@ -123,7 +123,7 @@ class Attempt:
         if timed_out and self.status == 0:
             self.status = self.outcome = exits.TIMED_OUT
         # A wrapper of ours between us and a mistyped command reports it the same way.
-        if self.status in (exits.CANNOT_RUN, exits.NOT_FOUND) and command.wrapper_at(child.path):
+        if self.status in (exits.CANNOT_RUN, exits.NOT_FOUND) and child.wrapper:
             self.started = False
 
     def deserves_another(self) -> bool:

@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import need, run
 
-FREE = {"errno", "fcntl", "select", "stat", "time", "_sha256", "_sha2"}
+FREE = {"errno", "fcntl", "select", "gc", "stat", "time", "_sha256", "_sha2"}
 ORDINARY_RUNS = {
     "spew": ["spew", "echo", "hi"],
     "memoize": ["memoize", "-t", "5m", "echo", "hi"],
