@@ -117,9 +117,7 @@ class Pump:
                     self.complete = True
                     return
                 if moved < output.BULK <= moved + count:
-                    output.widen(self._source)
-                    if sink.destination is not None:
-                        output.widen(sink.destination)
+                    self._prepare_for_bulk()
                 moved += count
             elif self._ending.descriptor in ready:
                 poller.unregister(self._ending.descriptor)
@@ -127,6 +125,14 @@ class Pump:
             elif ended and sink.flush_at is None and not self._ending.patience():
                 self.left_open = True
                 return
+
+    def _prepare_for_bulk(self) -> None:
+        output.widen(self._source)
+        if self._sink.destination is not None:
+            output.widen(self._sink.destination)
+        # Once it has freed something this large, glibc stops giving each block's memory back to
+        # the kernel, to be faulted in again for the next. These pages are never touched.
+        bytes(4 * output.BULK)
 
     def _take(self) -> int:
         self._ending.busy.add(self)
