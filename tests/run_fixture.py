@@ -81,21 +81,28 @@ def command_line(directory, case, tool, env):
     return [which(args[0], env), *args[1:]]
 
 
+def become(argv, env, stdin, root):
+    """By hand, as some builds of Python have no posix_spawn that can start a session."""
+    create = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    streams = [(stdin, os.O_RDONLY), (f"{root}/stdout", create), (f"{root}/stderr", create)]
+    try:
+        os.setsid()
+        for number, (path, flags) in enumerate(streams):
+            os.dup2(os.open(path, flags, 0o600), number)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        os.execve(argv[0], argv, env)
+    except OSError as error:
+        print(f"cannot run the case: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(255)
+
+
 def execute(argv, env, stdin, root):
     """Return the status as a shell reports it, or None if time ran out."""
-    create = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    pid = os.posix_spawn(
-        argv[0],
-        argv,
-        env,
-        file_actions=[
-            (os.POSIX_SPAWN_OPEN, 0, stdin, os.O_RDONLY, 0),
-            (os.POSIX_SPAWN_OPEN, 1, f"{root}/stdout", create, 0o600),
-            (os.POSIX_SPAWN_OPEN, 2, f"{root}/stderr", create, 0o600),
-        ],
-        setsid=True,
-        setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],
-    )
+    pid = os.fork()
+    if pid == 0:
+        become(argv, env, stdin, root)
     signal.signal(signal.SIGALRM, lambda *_: os.kill(pid, signal.SIGKILL))
     signal.setitimer(signal.ITIMER_REAL, TIME_LIMIT)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
