@@ -12,6 +12,7 @@ import sys
 __version__ = "1.0.0"
 
 WRAPPERS = ("spew", "memoize", "retry", "prefix", "ratelimit", "watchdog", "once")
+_SCRIPTS = (*WRAPPERS, "sqlock", "nq", "nqtail", "nqterm", "lq")
 ROOT = os.path.dirname(__path__[0])
 _LARGEST_BYTECODE = 64 * 1024
 
@@ -66,3 +67,10 @@ class _ShortCut:
 sys.meta_path.insert(0, _ShortCut())
 # Start-up makes no garbage, and after a fork a collection copies every page that it visits.
 gc.set_threshold(20_000)
+
+# Each tool's package imports us first, so that Ctrl-C is silent during the rest of its imports.
+# Any other program that imports us keeps its KeyboardInterrupt.
+if os.path.basename(sys.argv[0]) in _SCRIPTS:
+    from common import signals
+
+    signals.drop_keyboard_interrupt()

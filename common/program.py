@@ -51,6 +51,8 @@ def end_with(work: "Callable[[], int]") -> "NoReturn":
         status = work()
     except exits.Interrupted as interrupted:
         status = -interrupted.number
+    except KeyboardInterrupt:  # asyncio puts Python's handler back when its loop closes.
+        status = -signal.SIGINT
     except BrokenPipeError:
         status = 0
     except Exception as error:
@@ -74,8 +76,7 @@ def _show(text: str) -> int:
 
 
 def _undo_python_start_up() -> None:
-    if signal.getsignal(signal.SIGINT) == signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signals.drop_keyboard_interrupt()
     _fill_closed_streams()
     if not fused and os.environb.get(b"LC_CTYPE") in _COERCED_LOCALES:
         original = _original_locale()

@@ -67,6 +67,12 @@ def send_to_rest_of_group(number: int) -> None:
         signal.sigwait([number])
 
 
+def drop_keyboard_interrupt() -> None:
+    """Have INT end us as it would any program, not by Python's exception and its traceback."""
+    if signal.getsignal(signal.SIGINT) == signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def act_on(number: int) -> None:
     """Let a blocked signal have its usual effect on us."""
     signal.raise_signal(number)

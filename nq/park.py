@@ -9,7 +9,10 @@ import sys
 
 from common import ROOT, command, program
 
-_WAKE = "import sys; sys.path.append(sys.argv.pop(1)); from nq.park import wake; wake()"
+_WAKE = (
+    "import sys; sys.argv[0] = 'nq'; sys.path.append(sys.argv.pop(1));"
+    " from nq.park import wake; wake()"
+)
 
 
 def _flock() -> str | None:
