@@ -1,7 +1,10 @@
 """A lock file in a directory that the hosts share."""
 
+import fcntl
 import os
 import socket
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +12,8 @@ import filelock
 
 from common import state
 from sqlock.backend import Backend
+
+_PAUSE_AFTER_ERROR = 0.05
 
 
 class Directory(Backend):
@@ -25,19 +30,36 @@ class Directory(Backend):
             self._path, thread_local=False, fallback_to_soft=False, preserve_lock_file=True
         )
         self._locked_file: os.stat_result | None = None
+        self._watcher: threading.Thread | None = None
 
     def connect(self, with_history: bool) -> None:
         state.make_directory(str(self._path.parent), 0o777)
 
     def acquire(self, wait: bool) -> bool:
+        if wait:
+            self._wait_for_release()
         try:
-            self._lock.acquire(timeout=int(wait))
+            self._lock.acquire(timeout=0)
         except filelock.Timeout:
             return False
         self._locked_file = self._path.stat()
         with suppress(OSError):  # It only improves a message.
             _create_anew(self._holder, f"{socket.gethostname()} (pid {os.getppid()})")
         return True
+
+    def _wait_for_release(self) -> None:
+        """For a second at most. filelock would poll, and a crowd of waiters starve the holder."""
+        if not (self._watcher and self._watcher.is_alive()):
+            self._watcher = threading.Thread(target=self._watch, daemon=True)
+            self._watcher.start()
+        self._watcher.join(1)
+
+    def _watch(self) -> None:
+        try:
+            with open(os.open(self._path, os.O_RDWR | os.O_NOFOLLOW), "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError:
+            time.sleep(_PAUSE_AFTER_ERROR)  # If it lasts, filelock will say what is wrong.
 
     def holder(self) -> str:
         try:
