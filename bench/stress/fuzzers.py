@@ -1,0 +1,105 @@
+"""Targets for atheris. `python fuzzers.py TARGET [LIBFUZZER_OPTION...] [CORPUS_OR_CRASH]`"""
+
+import os
+import sys
+from contextlib import suppress
+from importlib import import_module
+
+import atheris
+
+# Our short cut would load modules behind the back of atheris.
+import common
+
+sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "common"]
+with atheris.instrument_imports(include=["common", "lq", *common.WRAPPERS]):
+    from common import durations, exits, signals
+    from common.options import STANDARD, Arguments, whole_number
+    from lq import main as lq_main
+    from lq import routes
+    from lq.body import Body, Limits
+    from lq.guards import Guards
+    from lq.http import Reader, Refusal
+    from lq.memory import MemoryStore
+
+    TOOLS = [import_module(f"{name}.main") for name in (*common.WRAPPERS, "nq", "sqlock", "lq")]
+
+GUARDS = Guards(b"", "127.0.0.1"), Guards(b"token", "127.0.0.1")
+CONVERTERS = durations.parse, signals.parse, whole_number(1, 255), lq_main.parse_size
+STORE = MemoryStore()
+
+
+def assert_one_line(error):
+    assert exits.printable(str(error)).encode().count(b"\n") == 0
+
+
+def admit(head):
+    for check in (*(guards.check for guards in GUARDS), lambda head: routes.find(STORE, head)):
+        try:
+            check(head)
+        except Refusal as refusal:
+            assert_one_line(refusal)
+
+
+def requests_in(pieces):
+    """Those that arrive whole before any refusal."""
+    reader, found, head = Reader(), [], None
+    with suppress(Refusal):
+        for piece in pieces:
+            reader.feed(piece)
+            while reader.unread:
+                if head is None:
+                    if (head := reader.head()) is None:
+                        break
+                    body = Body(Limits(body=512, line=64))
+                body.feed(reader.body())
+                if reader.in_body:
+                    break
+                found.append((head, body.finish()))
+                head = None
+    return found
+
+
+def http(data):
+    """However the network cuts a stream, it holds the same requests."""
+    size, stream = 1 + sum(data[:1]) % 16, data[1:]
+    whole = requests_in([stream])
+    cut = requests_in(stream[at : at + size] for at in range(0, len(stream), size))
+    assert [(vars(head), lines) for head, lines in whole] == [(vars(h), ls) for h, ls in cut]
+    for head, lines in whole:
+        admit(head)
+        assert all(line and b"\n" not in line for line in lines or [])
+
+
+def options(data):
+    """Any command line gives a tool's settings, or a usage error."""
+    tool = TOOLS[sum(data[:1]) % len(TOOLS)]
+    words = os.fsdecode(data[1:]).split("\0")
+    try:
+        arguments = Arguments([*STANDARD, *tool.OPTIONS], words, mixed=tool is lq_main)
+        if tool is not lq_main:
+            assert arguments.operands == words[len(words) - len(arguments.operands) :]
+        for option in tool.OPTIONS:
+            for convert in CONVERTERS:
+                with suppress(exits.Failure):
+                    arguments.all(option.name, convert)
+        # The others' settings open the files and directories that they name.
+        if tool.__name__ in ("retry.main", "watchdog.main"):
+            tool.Settings(arguments)
+    except exits.Failure as failure:
+        assert_one_line(failure)
+
+
+def duration(data):
+    """A duration is refused or in range, and what messages show of it reads back."""
+    try:
+        seconds = durations.parse(os.fsdecode(data))
+    except ValueError as error:
+        assert_one_line(error)
+        return
+    assert 0 <= seconds <= durations.LONGEST
+    shown = durations.show(seconds)
+    assert abs(durations.parse(shown) - seconds) <= max(seconds / 100, 1e-9), shown
+
+
+atheris.Setup([sys.argv[0], *sys.argv[2:]], atheris.instrument_func(globals()[sys.argv[1]]))
+atheris.Fuzz()

@@ -1,0 +1,216 @@
+"""Random signals at random moments. The seed fixes the choices; the scheduler adds its own."""
+
+import http.client
+import os
+import random
+import re
+import subprocess
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from signal import SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGWINCH
+
+import pytest
+from lq_stores import STORES
+from lq_support import Server
+from nq_support import nq, rows
+from sandbox import TRACEBACK, end_leftovers, marked_processes
+from support import PATIENCE, digest, run, seq, touch
+
+from bench.stress import SECONDS, SEED
+from common import signals
+
+ENDING = (SIGHUP, SIGINT, SIGQUIT, SIGTERM)
+ANY = (*ENDING, SIGUSR1, SIGALRM, SIGWINCH, SIGKILL, SIGKILL, SIGKILL)
+# Each passes its command's output on unchanged.
+LAYERS = {
+    "spew": [],
+    "memoize": ["-r", "-d", "cache"],
+    "retry": ["-O", "-n", "2", "-d", "0"],
+    "prefix": ["-p", "", "-d", ""],
+    "ratelimit": ["-i", "1ms"],
+    "watchdog": [],
+    "once": ["-l", "lock"],
+}
+TURN = (
+    'me=${NQJOBID:-$$}; echo "in $me" >>turns;'
+    ' seq 20000 && sleep 0.02 && seq 20001 40000 && echo "out $me" >>turns'
+)
+OUTPUT = digest(seq(40000))
+
+
+@pytest.fixture
+def dice():
+    return random.Random(SEED)
+
+
+@pytest.fixture
+def launch(spawn):
+    """`spawn` with no pipes to run out of. Afterwards, nothing may have said a traceback."""
+    with open("said", "ab") as said:
+        yield lambda *argv, **options: spawn(
+            *argv, **{"stdout": subprocess.DEVNULL, "stderr": said} | options
+        )
+    assert_no_traceback(Path("said"))
+
+
+def assert_no_traceback(path):
+    """But for an INT that came while Python was starting, before it ran a tool's main module."""
+    text = path.read_text(errors="replace")
+    for frames, error in re.findall(rf"{re.escape(TRACEBACK)}:\n((?: .*\n)*)(.*)", text):
+        assert "main.py" not in frames, frames + error
+    assert ": unexpected " not in text, text
+
+
+def rounds():
+    deadline, done = time.monotonic() + SECONDS, 0
+    while time.monotonic() < deadline:
+        yield done
+        done += 1
+    print(f"{done} rounds")
+
+
+def stack(dice, *required):
+    tools = sorted({*required, *dice.sample(sorted(LAYERS), dice.randint(1, 3))})
+    dice.shuffle(tools)
+    words = [word for tool in tools for word in (tool, *LAYERS[tool])]
+    return "env", f"RUNUTILS_FUSE={dice.choice('011')}", *words
+
+
+def signal_one_of(dice, mark):
+    if pids := sorted(marked_processes(mark)):
+        signals.send(pids[int(dice.random() * len(pids))], dice.choice(ANY))
+
+
+def exclusive_turns():
+    """Who had a turn, in order. One that was killed never says `out`."""
+    entered = []
+    for way, who in map(str.split, Path("turns").read_text().splitlines()):
+        if way == "in":
+            entered.append(who)
+        else:
+            assert who == entered[-1], f"{entered[-1]} ran beside {who}"
+    return entered
+
+
+def test_a_stack_that_is_told_to_end_leaves_no_orphan(launch, dice, mark):
+    for _ in rounds():
+        words, number = stack(dice), dice.choice(ENDING)
+        process = launch(*words, "sleep", "600")
+        time.sleep(dice.uniform(0, 0.08))
+        process.send_signal(number)
+        try:
+            process.wait(5)
+        except subprocess.TimeoutExpired:
+            # While it starts, Python may report an interrupt and then carry on.
+            assert number == SIGINT, words
+            assert "KeyboardInterrupt" in Path("said").read_text(), words
+            process.terminate()
+            process.wait(PATIENCE)
+        assert end_leftovers(mark, grace=5) == [], (words, number)
+        assert_no_traceback(Path("said"))
+        os.truncate("said", 0)
+
+
+def test_a_lock_never_has_two_holders(launch, dice, mark):
+    for _ in rounds():
+        processes = [launch(*stack(dice, "once"), "sh", "-c", TURN) for _ in range(5)]
+        for _ in range(4):
+            time.sleep(dice.uniform(0, 0.1))
+            dice.choice(processes[1:]).send_signal(dice.choice(ANY))
+        assert processes[0].wait(PATIENCE) == 0, processes[0].args
+        assert end_leftovers(mark, grace=PATIENCE) == []
+    print(f"{len(exclusive_turns())} turns")
+
+
+def test_a_cache_entry_is_never_partial(launch, dice, mark):
+    seen = 0
+    for _ in rounds():
+        words = *stack(dice, "memoize"), "sh", "-c", TURN
+        for _ in range(3):
+            launch(*words)
+        for _ in range(3):
+            time.sleep(dice.uniform(0, 0.07))
+            signal_one_of(dice, mark)
+        assert end_leftovers(mark, grace=PATIENCE) == [], words
+        for entry in Path("cache").glob("*.stdout"):
+            assert digest(entry.read_bytes()) == OUTPUT, words
+            entry.unlink()
+            seen += 1
+        assert digest(run(*words).stdout) == OUTPUT
+        assert run("memoize", "-d", "cache", "--clear").returncode == 0
+    print(f"{seen} entries")
+    assert seen
+
+
+def test_nq_stays_exclusive_and_in_order(launch, dice, mark):
+    with open("ids", "ab") as ids:
+        for _ in rounds():
+            submitters = [launch("nq", "sh", "-c", TURN, stdout=ids) for _ in range(6)]
+            for _ in range(6):
+                time.sleep(dice.uniform(0, 0.06))
+                signal_one_of(dice, mark)
+            for submitter in submitters:
+                submitter.wait(PATIENCE)
+            nq("-w")
+    assert end_leftovers(mark, grace=PATIENCE) == []
+    turns, states = exclusive_turns(), {row["id"]: row["state"] for row in rows()}
+    print(f"{len(turns)} turns of {Counter(states.values())}")
+    assert turns == sorted(set(turns))
+    assert set(Path("ids").read_text().split()) <= set(states)
+    assert {"queued", "running"}.isdisjoint(states.values())
+    for job in states:
+        assert_no_traceback(Path(job))
+
+
+def keep_adding(server, name, acknowledged, stop):
+    for number in count():
+        if stop.wait(0.03):
+            return
+        line = f"{name}-{number}".encode()
+        with suppress(OSError, http.client.HTTPException):
+            if server.ask("POST", "/q", line).status == 200:
+                acknowledged.add(line)
+
+
+@pytest.mark.parametrize("store", ["data", "redis"])
+def test_lq_loses_no_acknowledged_line(request, spawn, launch, dice, store):
+    server = Server(spawn, *STORES[store](request))
+    work = "lq", "work", "-j", "3", "--lease", "1s"
+    job = f"{server.url}/q", "--", "sh", "-c", 'echo "$0" >>ran'
+    touch("ran")
+    acknowledged, stop = set(), threading.Event()
+    adders = [
+        threading.Thread(target=keep_adding, args=(server, name, acknowledged, stop), daemon=True)
+        for name in "abc"
+    ]
+    for adder in adders:
+        adder.start()
+    workers = []
+    try:
+        for _ in rounds():
+            workers = [worker for worker in workers if worker.poll() is None]
+            workers += [launch(*work, *job) for _ in range(2 - len(workers))]
+            time.sleep(dice.uniform(0, 0.6))
+            if dice.random() < 0.5:
+                dice.choice(workers).send_signal(dice.choice(ANY))
+            else:
+                server.restart(dice.choice((SIGKILL, SIGKILL, SIGTERM, SIGINT)))
+    finally:
+        stop.set()
+    for adder in adders:
+        adder.join()
+    assert launch(*work, "--drain", *job).wait(4 * PATIENCE) == 0
+    for worker in workers:
+        worker.terminate()
+        worker.wait(PATIENCE)
+    done, failed = (set(server.ok("GET", f"/q.{end}").split()) for end in ("done", "failed"))
+    print(f"{len(acknowledged)} acknowledged, {len(done)} done, {len(failed)} failed")
+    assert acknowledged
+    assert acknowledged <= done | failed
+    assert done <= set(Path("ran").read_bytes().split())
+    assert done.isdisjoint(failed)
+    assert server.stop() == 0
