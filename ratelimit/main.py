@@ -13,8 +13,9 @@ OPTIONS = (
     Option("-d --dir", "DIR", env="RATELIMIT_DIR"),
     FOREGROUND,
 )
-# The directory's lock is held for microseconds, unless its holder was suspended.
-LOCK_PATIENCE = 10.0
+# The directory's lock is held for microseconds, but on an overloaded machine hundreds may queue
+# for it. Only a holder that was suspended should outlast this.
+LOCK_PATIENCE = 120.0
 
 
 class Settings:
