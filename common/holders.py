@@ -25,3 +25,22 @@ def holds(pid: int, file: os.stat_result) -> bool:
             except OSError:
                 continue
     return False
+
+
+def taken_by_other_than(pid: int, path: str) -> bool:
+    """Linux may name no taker, as when that has died and a child holds the lock."""
+    try:
+        file = os.lstat(path)
+        with open("/proc/locks", "rb") as table:
+            rows = [line.split() for line in table]
+    except OSError:
+        return False
+    name = b"%02x:%02x:%d" % (os.major(file.st_dev), os.minor(file.st_dev), file.st_ino)
+    takers = [int(row[4]) for row in rows if row[1] == b"FLOCK" and row[5] == name]
+    return any(taker > 0 and pid not in _pids_of(taker) for taker in takers)
+
+
+def _pids_of(pid: int) -> list[int]:
+    """A process in a container knows itself by another pid."""
+    line = processes.read_proc(pid, "status").partition(b"\nNSpid:")[2].partition(b"\n")[0]
+    return [pid, *map(int, line.split())]

@@ -4,6 +4,7 @@ import os
 
 from common import child, command, durations, exits, gates, keys, locks, loop, program, state
 from common.options import FOREGROUND, Arguments, Option, whole_number
+from once import holder
 from once.slot import Slot
 
 OPTIONS = (
@@ -88,10 +89,10 @@ def wait_at_front(slots: list[Slot], gate: gates.Gate) -> Slot | None:
 
 
 def turn_away(settings: Settings, slots: list[Slot]) -> int:
-    holders = [holder for slot in slots if (holder := slot.holder())]
+    holders = [found for slot in slots if (found := holder.pid_and_age(slot.path))]
     if not holders:
         return settings.gate.turn_away("lock held elsewhere")
-    pid, age = max(holders, key=lambda holder: holder[1])
+    pid, age = max(holders, key=lambda found: found[1])
     reason = f"lock held elsewhere by pid {pid} for {durations.show(age)}"
     if settings.stuck is not None and age > settings.stuck:
         raise exits.Failure(f"{reason}: stuck for more than {durations.show(settings.stuck)}")

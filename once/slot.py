@@ -1,21 +1,11 @@
-"""One lock file, and what is known of its holder."""
+"""One lock file."""
 
 import fcntl
 import os
 import sys
-import time
 
 from common import exits, keys, locks, state
-
-_LONGEST_RECORD = 32
-
-
-def _pids_of(pid: int) -> list[int]:
-    """A process in a container knows itself by another pid."""
-    from common import processes
-
-    line = processes.read_proc(pid, "status").partition(b"\nNSpid:")[2].partition(b"\n")[0]
-    return [pid, *map(int, line.split())]
+from once import holder
 
 
 class Slot:
@@ -25,7 +15,6 @@ class Slot:
         # The pid of a once that still holds a deleted predecessor of this file.
         self.survivor: int | None = None
         self._directory = directory
-        self._record = f"{path}.holder"
         self._byte = int(keys.of_label(os.path.basename(path))[:15], 16)
 
     def open(self) -> int:
@@ -51,41 +40,14 @@ class Slot:
         if locks.is_at(self.descriptor, self.path):
             self.survivor = self._mark_directory()
             if self.survivor is None:
-                self._write_record()
+                holder.record(self.path)
                 return True
         self._let_go()
         return False
 
     def release(self) -> None:
-        try:
-            os.unlink(self._record)
-        except OSError:
-            pass
+        holder.forget(self.path)
         self._let_go()
-
-    def holder(self) -> tuple[int, float] | None:
-        """Its pid and age, unless it is a flock(1) or the like, which leaves no record."""
-        try:
-            descriptor = os.open(self._record, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            with open(descriptor, "rb", buffering=0) as record:
-                age = time.time() - os.fstat(descriptor).st_mtime
-                pid = int(record.read(_LONGEST_RECORD) or b"")
-        except (OSError, ValueError):
-            return None
-        # A once that was KILLed leaves its record behind.
-        return None if self._taken_by_other_than(pid) else (pid, max(age, 0))
-
-    def _taken_by_other_than(self, pid: int) -> bool:
-        """Whether Linux says so. It may name nobody, as when the taker has died."""
-        try:
-            file = os.lstat(self.path)
-            with open("/proc/locks", "rb") as table:
-                rows = [line.split() for line in table]
-        except OSError:
-            return False
-        name = b"%02x:%02x:%d" % (os.major(file.st_dev), os.minor(file.st_dev), file.st_ino)
-        takers = [int(row[4]) for row in rows if row[1] == b"FLOCK" and row[5] == name]
-        return any(taker > 0 and pid not in _pids_of(taker) for taker in takers)
 
     def _create(self) -> None:
         """The file must be old from its first instant, and so is made under another name.
@@ -102,14 +64,6 @@ class Slot:
                 os.unlink(draft)
         except (OSError, exits.Failure):
             return  # Another was first, or else `open` will create it or say what is wrong.
-
-    def _write_record(self) -> None:
-        try:
-            descriptor = state.open_file(self._record, os.O_WRONLY | os.O_TRUNC)
-            with open(descriptor, "wb", buffering=0) as record:
-                record.write(b"%d\n" % os.getpid())
-        except (OSError, exits.Failure):
-            return  # It only improves messages; a full disk must not stop the job.
 
     def _let_go(self) -> None:
         self._lock_byte(fcntl.LOCK_UN)

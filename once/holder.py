@@ -1,0 +1,40 @@
+"""The record of who holds a lock file. It only informs, so no fault in it stops the job."""
+
+import os
+import time
+
+from common import exits, state
+
+_SUFFIX = ".holder"
+_LONGEST_RECORD = 32
+
+
+def record(lock: str) -> None:
+    try:
+        descriptor = state.open_file(lock + _SUFFIX, os.O_WRONLY | os.O_TRUNC)
+        with open(descriptor, "wb", buffering=0) as file:
+            file.write(b"%d\n" % os.getpid())
+    except (OSError, exits.Failure):
+        return
+
+
+def forget(lock: str) -> None:
+    try:
+        os.unlink(lock + _SUFFIX)
+    except OSError:
+        return
+
+
+def pid_and_age(lock: str) -> tuple[int, float] | None:
+    """None for a flock(1) or the like, which leaves no record."""
+    from common import holders
+
+    try:
+        descriptor = os.open(lock + _SUFFIX, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        with open(descriptor, "rb", buffering=0) as file:
+            age = time.time() - os.fstat(descriptor).st_mtime
+            pid = int(file.read(_LONGEST_RECORD) or b"")
+    except (OSError, ValueError):
+        return None
+    # A once that was KILLed leaves its record behind.
+    return None if holders.taken_by_other_than(pid, lock) else (pid, max(age, 0))
