@@ -1,60 +1,28 @@
 """One client: its requests in order, each answered before the next is read."""
 
 import asyncio
-import fcntl
 import os
-import select
-import sys
-import termios
 from asyncio import Future
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import partial
 from time import monotonic
 from typing import cast
 
 from common import exits
-from lq import routes
-from lq.body import Body, Limits
-from lq.guards import Guards
+from lq import routes, sockets
+from lq.body import Body
 from lq.http import Head, Reader, Refusal, reply_head
-from lq.store import Lines, Result, Store, Unavailable, Wait
+from lq.service import READ_SIZE, Service
+from lq.store import Lines, Result, Unavailable, Wait
 
 # Longer than a load balancer's usual minute, so that it closes an idle connection before we do.
 IDLE_TIMEOUT = 75.0
 # Closing on a client that is still sending would reset the connection, and lose it our reply.
 LINGER = 2.0
-_READ_SIZE = 64 * 1024
 _WRITE_SIZE = 256 * 1024
-# A listing holds a reference to each line until it is sent. This bounds them all to about 64 MB.
-MOST_LINES_IN_FLIGHT = 8_000_000
-_DEPARTED = getattr(select, "POLLRDHUP", 0)
 _CUT_OFF = Refusal(400, "the request was cut off")
 _STOPPING = Refusal(503, "the server is stopping")
-
-
-class Service:
-    """What all connections share."""
-
-    def __init__(self, store: Store, guards: Guards, limits: Limits, timeout: float) -> None:
-        self.limits = limits
-        self.timeout = timeout
-        self.connections: set[Connection] = set()
-        self.most_connections = 0
-        self.lines_in_flight = 0
-        # Receiving into one buffer spares an allocation of 256 KiB for each request.
-        self.buffer = memoryview(bytearray(_READ_SIZE))
-
-        @lru_cache(maxsize=256)
-        def admit(head: Head) -> routes.Route:
-            guards.check(head)
-            route = routes.find(store, head)
-            limits.check_body(head.length or 0)
-            if head.headers.get(b"content-encoding", b"identity").lower() != b"identity":
-                raise Refusal(415, "send the lines uncompressed, with no Content-Encoding")
-            return route
-
-        self.admit = admit
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -134,7 +102,7 @@ class Connection(asyncio.BufferedProtocol):
         while not self._is_closing:
             if self._awaits_store or self._long_reply or self._is_congested:
                 # Reading on is how we learn that a waiter has left.
-                if len(reader.unread) > _READ_SIZE:
+                if len(reader.unread) > READ_SIZE:
                     self._transport.pause_reading()
                 return
             try:
@@ -176,7 +144,9 @@ class Connection(asyncio.BufferedProtocol):
 
     def _perform(self, route: routes.Route, lines: Lines | None) -> None:
         self._has_served = True
-        wait = Wait(Future(), self._is_present) if route.wait and self._takes_more else None
+        wait = None
+        if route.wait and self._takes_more:
+            wait = Wait(Future(), partial(sockets.is_open, self._transport))
         outcome = route.action(lines, wait)
         if not isinstance(outcome, Future):
             self._reply(outcome)
@@ -191,18 +161,6 @@ class Connection(asyncio.BufferedProtocol):
         wait, self._wait = self._wait, None
         if wait:
             wait.over.set_result(None)
-
-    def _is_present(self) -> bool:
-        if self._transport.is_closing() or (descriptor := self._descriptor()) < 0:
-            return False
-        poller = select.poll()
-        poller.register(descriptor, _DEPARTED)
-        return not poller.poll(0)
-
-    def _descriptor(self) -> int:
-        """Negative once the socket is closed, which TLS tells us a turn of the loop later."""
-        socket = self._transport.get_extra_info("socket")
-        return socket.fileno() if socket else -1
 
     def _on_outcome(self, outcome: Future[Result]) -> None:
         self._awaits_store = False
@@ -263,8 +221,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _begin_long_reply(self, lines: Lines, size: int) -> None:
         service, method = self._service, self._head and self._head.method
-        in_flight = service.lines_in_flight
-        if method == b"GET" and in_flight and in_flight + len(lines) > MOST_LINES_IN_FLIGHT:
+        if method == b"GET" and not service.has_room_for(len(lines)):
             self._refuse(Refusal(503, "too many long listings are being read; try again"))
             return
         self._send(200, b"", size)
@@ -311,19 +268,11 @@ class Connection(asyncio.BufferedProtocol):
         if not self._transport.is_closing():
             self._transport.close()
 
-    def _backlog(self) -> int:
-        """Unsent bytes, with the kernel's megabytes, where a slow reader's progress shows."""
-        size = self._transport.get_write_buffer_size()
-        with suppress(OSError, ValueError):
-            in_kernel = fcntl.ioctl(self._descriptor(), termios.TIOCOUTQ, bytes(4))
-            size += int.from_bytes(in_kernel, sys.byteorder)
-        return size
-
     def _check_for_stall(self) -> None:
         timeout = self._service.timeout
         is_sending = self._upload or self._reader.unread or not self._has_served
         is_reading = self._long_reply or self._transport.get_write_buffer_size()
-        if is_reading and (backlog := self._backlog()) != self._last_backlog:
+        if is_reading and (backlog := sockets.backlog(self._transport)) != self._last_backlog:
             self._last_backlog, self._progress_at = backlog, monotonic()
         allowed = timeout if is_sending or is_reading else max(timeout, IDLE_TIMEOUT)
         left = timeout if self._awaits_store else self._progress_at + allowed - monotonic()

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from common import descriptors, exits
 from lq.body import Limits
-from lq.connection import Connection, Service
+from lq.connection import Connection
 from lq.guards import Guards
+from lq.service import Service
 from lq.store import Store
 
 # How long replies under way get at a shutdown.

@@ -1,0 +1,43 @@
+"""What all connections share: the store behind its guards, and the limits."""
+
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from lq import routes
+from lq.body import Limits
+from lq.guards import Guards
+from lq.http import Head, Refusal
+from lq.store import Store
+
+if TYPE_CHECKING:
+    from lq.connection import Connection
+
+READ_SIZE = 64 * 1024
+# A listing holds a reference to each line until it is sent. This bounds them all to about 64 MB.
+MOST_LINES_IN_FLIGHT = 8_000_000
+
+
+class Service:
+    def __init__(self, store: Store, guards: Guards, limits: Limits, timeout: float) -> None:
+        self.limits = limits
+        self.timeout = timeout
+        self.connections: set[Connection] = set()
+        self.most_connections = 0
+        self.lines_in_flight = 0
+        # Receiving into one buffer spares an allocation of 256 KiB for each request.
+        self.buffer = memoryview(bytearray(READ_SIZE))
+
+        @lru_cache(maxsize=256)
+        def admit(head: Head) -> routes.Route:
+            guards.check(head)
+            route = routes.find(store, head)
+            limits.check_body(head.length or 0)
+            if head.headers.get(b"content-encoding", b"identity").lower() != b"identity":
+                raise Refusal(415, "send the lines uncompressed, with no Content-Encoding")
+            return route
+
+        self.admit = admit
+
+    def has_room_for(self, lines: int) -> bool:
+        """One listing may always be under way, however long."""
+        return not self.lines_in_flight or self.lines_in_flight + lines <= MOST_LINES_IN_FLIGHT
