@@ -117,8 +117,12 @@ class Lock:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        # Every process shares /dev/null, where nothing can tear.
+        self._is_needed = os.isatty(descriptor) or not stat.S_ISCHR(os.fstat(descriptor).st_mode)
 
     def __enter__(self) -> None:
+        if not self._is_needed:
+            return
         try:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1)
         except OSError:
@@ -126,7 +130,8 @@ class Lock:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1)
 
     def __exit__(self, *_exception: object) -> None:
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1)
+        if self._is_needed:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1)
 
     def _open_stand_in(self) -> int:
         from common import state
