@@ -29,7 +29,8 @@ class Option:
         self.choices = choices
 
 
-STANDARD = (Option("-v --verbose"), Option("-h --help"), Option("--version"))
+COMPLETIONS = Option("--completions", "SHELL", choices="bash zsh fish")
+STANDARD = (Option("-v --verbose"), COMPLETIONS, Option("-h --help"), Option("--version"))
 FOREGROUND = Option("--foreground")
 
 

@@ -39,6 +39,10 @@ def run(
             return _show(_read_help(help_file or f"{tool}/help.txt"))
         if arguments.has("--version"):
             return _show(f'{{\n  "Path": "runutils/{tool}",\n  "Version": "{__version__}"\n}}\n')
+        if arguments.has("--completions"):
+            from common.completions import script
+
+            return _show(arguments.get("--completions", script, ""))
         return policy(arguments)
 
     exits.tool = tool
