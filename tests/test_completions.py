@@ -150,11 +150,30 @@ def test_options_are_described_from_the_help():
     )
 
 
+def script_of_a_tool_alone(tool, shell):
+    for package in "common", tool:
+        shutil.copytree(f"{ROOT}/{package}", f"{tool}-alone/{package}")
+    main = f"from {tool}.main import main; main()"
+    return run(sys.executable, "-S", "-c", main, "--completions", shell, cwd=f"{tool}-alone").stdout
+
+
+@pytest.mark.parametrize(
+    ("shell", "probe"),
+    [
+        ("bash", 'echo "${_runutils_spellings[once]}"'),
+        ("zsh", 'echo "$_runutils_described[once]"'),
+        ("fish", "string match 'once *' $_runutils_options"),
+    ],
+)
+def test_tools_installed_one_by_one_add_up(shell, probe):
+    once, spew = (script_of_a_tool_alone(tool, shell) for tool in ("once", "spew"))
+    for scripts in ([once, spew], [once, spew, once]):
+        result = run(need(shell), "-c", "\n".join([*scripts, probe]), env={"HOME": os.getcwd()})
+        assert result.stdout.count("--stuck") == 1, result.stderr
+
+
 def test_a_tool_alone_leaves_other_names_to_their_owners():
-    for package in "common", "once":
-        shutil.copytree(f"{ROOT}/{package}", package)
-    main = "from once.main import main; main()"
-    script = run(sys.executable, "-S", "-c", main, "--completions", "bash").stdout
+    script = script_of_a_tool_alone("once", "bash")
     result = run("bash", "-c", f"complete -W theirs retry\n{script}\ncomplete -p")
     assert sorted(result.stdout.splitlines()) == [
         "complete -F _runutils once",

@@ -1,12 +1,13 @@
 # Tab completion for runutils. Turn it on with: eval "$(TOOL --completions bash)"
 
-declare -gA _runutils_takes=() _runutils_spellings=() _runutils_operands=()
+# Added to, not reset: tools that were installed one by one each bring a copy of this script.
+declare -gA _runutils_takes _runutils_spellings _runutils_operands
 
 _runutils_option() {
     local spelling
     for spelling in "${@:4}"; do
+        [[ ${_runutils_takes["$1 $spelling"]-} ]] || _runutils_spellings[$1]+=" $spelling"
         _runutils_takes["$1 $spelling"]=$2
-        _runutils_spellings[$1]+=" $spelling"
     done
 }
 

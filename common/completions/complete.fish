@@ -1,22 +1,18 @@
 # Tab completion for runutils. Turn it on with: TOOL --completions fish | source
 
-set -g _runutils_options
-set -g _runutils_takes
-set -g _runutils_descriptions
-set -g _runutils_commands
-set -g _runutils_operands
-
+# Added to, not reset: tools that were installed one by one each bring a copy of this script.
 function _runutils_option -a tool takes description
     for spelling in $argv[4..]
-        set -a _runutils_options "$tool $spelling"
-        set -a _runutils_takes $takes
-        set -a _runutils_descriptions $description
+        contains -- "$tool $spelling" $_runutils_options; and continue
+        set -ga _runutils_options "$tool $spelling"
+        set -ga _runutils_takes $takes
+        set -ga _runutils_descriptions $description
     end
 end
 
 function _runutils_command -a tool operands
-    set -a _runutils_commands $tool
-    set -a _runutils_operands $operands
+    set -ga _runutils_commands $tool
+    set -ga _runutils_operands $operands
     string match -q '* *' $tool; and return
     complete -c $tool -e
     complete -c $tool -f -a "(_runutils $tool)"

@@ -2,15 +2,16 @@
 
 (( $+functions[compdef] )) || { autoload -Uz compinit && compinit }
 
-typeset -gA _runutils_takes=() _runutils_described=() _runutils_operands=()
+# Added to, not reset: tools that were installed one by one each bring a copy of this script.
+typeset -gA _runutils_takes _runutils_described _runutils_operands
 
 _runutils_option() {
     emulate -L zsh
     local spelling key
     for spelling in $@[4,-1]; do
         key="$1 $spelling"
+        [[ -n $_runutils_takes[$key] ]] || _runutils_described[$1]+=$spelling:$3$'\n'
         _runutils_takes[$key]=$2
-        _runutils_described[$1]+=$spelling:$3$'\n'
     done
 }
 
