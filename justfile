@@ -19,6 +19,10 @@ fmt:
     ruff check --fix-only
     ruff format
 
+# Copy the help texts into docs/, and write the man pages from both
+docs:
+    python -m manual
+
 # Build the suite's sdist and wheel in dist/
 dist:
     uv build
