@@ -38,10 +38,11 @@ class Pipx:
     def __init__(self, home):
         self.home = home
         self.bin = home / "bin"
+        self.man = home / "share" / "man"
         self.environment = {
             "PIPX_HOME": str(self.home),
             "PIPX_BIN_DIR": str(self.bin),
-            "PIPX_MAN_DIR": str(self.home / "man"),
+            "PIPX_MAN_DIR": str(self.man),
         }
 
     def install(self, spec, backend="uv"):
@@ -58,6 +59,16 @@ class Pipx:
             version = json.loads(self.run(script, "--version"))
             assert version == {"Path": f"runutils/{script}", "Version": __version__}
             assert script in self.run(script, "--help")
+            self.check_man_page(script, 1)
+
+    def check_man_page(self, name, section):
+        """With no MANPATH, man looks beside each bin directory on PATH, as for ~/.local/bin."""
+        found = succeed(
+            need("man"), "-w", name, env={"PATH": f"{self.bin}:{os.defpath}", "MANPATH": ""}
+        )
+        page = Path(found.strip())
+        assert page.is_relative_to(self.home)
+        assert page.read_text() == (ROOT / "man" / f"{name}.{section}").read_text()
 
     def check_stack(self):
         assert self.run(*STACK).endswith("hello\n")
@@ -95,6 +106,7 @@ def source(made_once):
             )
             (directory / package / "__pycache__").mkdir()
             (directory / package / "__pycache__" / "stale.pyc").touch()
+        shutil.copytree(ROOT / "man", directory / "man")
         for name in ["pyproject.toml", "LICENSE", ".gitignore", *ROOT.glob("README.md")]:
             shutil.copy(ROOT / name, directory)
 
@@ -160,11 +172,13 @@ def test_a_tool_installs_from_a_git_url(source, tmp_path):
 
     assert os.listdir(pipx.bin) == ["retry"]
     assert pipx.run("retry", "-n", "1", "echo", "hello") == "hello\n"
+    pipx.check_man_page("retry", 1)
 
 
 def test_the_suite_installs_from_a_wheel_built_from_the_sdist(wheel_of, tmp_path):
     pipx = Pipx(tmp_path / "pipx").install(wheel_of("suite"))
     pipx.check_scripts(scripts_of(ROOT))
+    pipx.check_man_page("runutils", 7)
     pipx.check_stack()
 
 
@@ -183,7 +197,7 @@ def test_lq_names_the_command_that_installs_its_missing_extra(source, tmp_path, 
 
 
 @pytest.mark.parametrize("name", ["suite", *TOOLS])
-def test_a_wheel_holds_its_packages_and_nothing_else(wheel_of, source, name):
+def test_a_wheel_holds_its_packages_and_man_pages_and_nothing_else(wheel_of, source, name):
     packages = ["common", *TOOLS] if name == "suite" else ["common", name]
     expected = {
         str(path.relative_to(source))
@@ -191,5 +205,12 @@ def test_a_wheel_holds_its_packages_and_nothing_else(wheel_of, source, name):
         for path in (source / package).rglob("*")
         if path.is_file() and path.name != "pyproject.toml" and path.suffix != ".pyc"
     }
+    if name == "suite":
+        pages = [*(f"man1/{script}.1" for script in scripts_of(source)), "man7/runutils.7"]
+        data = f"runutils-{__version__}.data"
+    else:
+        pages = [f"man1/{script}.1" for script in scripts_of(source / name)]
+        data = f"runutils_{name}-{__version__}.data"
+    expected |= {f"{data}/data/share/man/{page}" for page in pages}
     with zipfile.ZipFile(wheel_of(name)) as wheel:
         assert {path for path in wheel.namelist() if ".dist-info/" not in path} == expected
