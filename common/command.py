@@ -32,7 +32,9 @@ def find(name: str) -> str:
     for path in paths:
         if os.path.isfile(path) or (path == name and os.path.exists(path)):
             raise cannot_start(path, errno.EISDIR if os.path.isdir(path) else errno.EACCES)
-    hint = " (no shell is involved: use sh -c '...')" if " " in name.strip() else ""
+    from common import hints
+
+    hint = f" ({cure})" if (cure := hints.for_missing_command(name)) else ""
     raise CannotStart(f"command not found: '{name}'{hint}", exits.NOT_FOUND)
 
 

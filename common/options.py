@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     Value = TypeVar("Value")
     Default = TypeVar("Default")
 
+# What word processors and web pages make of - and --.
+DASHES = ("\u2010", "\u2011", "\u2013", "\u2014", "\u2212")
+TYPOGRAPHIC_DASH = "that is a typographic dash; type - or --"
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
@@ -69,6 +72,8 @@ class Arguments:
             if self._find("-" + letter).value:
                 self._store("-" + letter, rest or None)
                 return
+            if rest[:1].isdigit():
+                raise Failure(f"-{letter} takes no value: '{rest}' (see --help)")
             self._store("-" + letter, None)
 
     def _find(self, spelling: str) -> Option:
@@ -81,6 +86,7 @@ class Arguments:
         close = [name for name in names if typed and name.startswith(typed)]
         close += difflib.get_close_matches(typed, names, cutoff=0.7)
         hint = f" (did you mean --{close[0]}?)" if close else ""
+        hint = hint if typed else " (see --help)"
         raise Failure(f"unknown flag: {spelling}{hint}")
 
     def _store(self, spelling: str, value: str | None) -> None:
@@ -112,7 +118,10 @@ class Arguments:
             try:
                 values.append(convert(text))
             except ValueError as error:
-                raise Failure(f"invalid {source}: '{text}' ({error})") from None
+                from common import hints
+
+                cause = hints.for_typography(text) or error
+                raise Failure(f"invalid {source}: '{text}' ({cause})") from None
         return values
 
     def get(
@@ -134,6 +143,8 @@ class Arguments:
     def command(self) -> list[str]:
         if not self.operands:
             raise Failure("no command given (see --help)")
+        if self.operands[0].startswith(DASHES):
+            raise Failure(f"unknown flag: {self.operands[0]} ({TYPOGRAPHIC_DASH})")
         return self.operands
 
 

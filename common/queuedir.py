@@ -2,7 +2,7 @@
 
 import os
 
-from common import joblog, state
+from common import exits, joblog, state
 from common.joblog import Log
 from common.options import Arguments, Option
 
@@ -23,7 +23,7 @@ class Queue:
 
     @classmethod
     def chosen_by(cls, arguments: Arguments) -> "Queue":
-        path = state.make_directory(arguments.text("--dir") or ".", 0o777)
+        path = state.make_directory(state.typed_path(arguments.text("--dir") or "."), 0o777)
         return cls(state.open_directory(path), path)
 
     def listing(self) -> list[str]:
@@ -41,6 +41,9 @@ class Queue:
         archives = filter(None, map(os.environ.get, ARCHIVES))
         moved = (f"{place}/{os.path.basename(typed)}" for place in archives)
         return self.open(typed) or next(filter(None, map(joblog.open_log, (typed, *moved))), None)
+
+    def no_such_job(self, typed: str) -> exits.Failure:
+        return exits.Failure(f"no such job: '{typed}' (in '{self.path}'; see --dir)")
 
     def newest(self, listing: list[str]) -> Log | None:
         # "-" follows ",". Sorting thousands of names to find the last would double a job's cost.

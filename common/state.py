@@ -9,8 +9,14 @@ from common import exits
 def directory(tool: str, chosen: str) -> str:
     """The tool's state directory, made if missing. `chosen` is from --dir or its variable."""
     runtime = os.environ.get("XDG_RUNTIME_DIR")
-    if chosen or runtime:
-        return make_directory(chosen or f"{runtime}/{tool}")
+    if chosen:
+        return make_directory(typed_path(chosen))
+    if runtime:
+        try:
+            return make_directory(f"{runtime}/{tool}")
+        except exits.Failure as failure:
+            cure = f"from XDG_RUNTIME_DIR; unset that, or set {tool.upper()}_DIR"
+            raise exits.Failure(f"{failure} ({cure})") from None
     path = f"/tmp/{tool}-{os.geteuid()}"
     if not os.path.lexists(path):
         make_directory(path)
@@ -29,6 +35,15 @@ def directory(tool: str, chosen: str) -> str:
     raise exits.Failure(
         f"state directory is {fault}: '{path}' (remove it, or set {tool.upper()}_DIR)"
     )
+
+
+def typed_path(path: str) -> str:
+    """Neither a crontab nor `--dir=` expands anything, and a stray directory would split a lock."""
+    if path.endswith("\r"):
+        raise exits.Failure(f"the directory ends in CR, from Windows line endings: '{path}'")
+    if path.startswith("$") and not os.path.isdir(path):
+        raise exits.Failure(f"a variable was not expanded; give the full path: '{path}'")
+    return os.path.expanduser(path)
 
 
 def make_directory(path: str, mode: int = 0o700) -> str:

@@ -43,6 +43,12 @@ def parse_size(text: str) -> int:
     return size
 
 
+def parse_host(text: str) -> str:
+    if text.count(":") == 1 or "]:" in text:
+        raise ValueError("expected an address alone; the port is the last argument")
+    return text.strip("[] ")
+
+
 def read_token(arguments: Arguments) -> bytes:
     path = arguments.text("--token-file")
     if not arguments.has("--token-file"):
@@ -114,7 +120,7 @@ def serve(arguments: Arguments) -> int:
     if arguments.has("--tls-key") and not certificate:
         raise exits.Failure("--tls-key needs --tls-cert")
     listener = server.Listener(
-        host=arguments.text("--bind").strip("[] ") or "127.0.0.1",
+        host=arguments.get("--bind", parse_host, "") or "127.0.0.1",
         port=read_port(arguments.operands),
         token=read_token(arguments),
         tls=server.load_certificate(certificate, key) if arguments.has("--tls-cert") else None,
@@ -152,7 +158,7 @@ def work(arguments: Arguments) -> int:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["work"]:
-        del sys.argv[1]
+    if sys.argv[1:2] == ["work"] or sys.argv[1:3] in (["-v", "work"], ["--verbose", "work"]):
+        sys.argv.remove("work")
         program.run("lq", WORK_OPTIONS, work, help_file="lq/work-help.txt")
     program.run("lq", OPTIONS, serve, mixed=True)

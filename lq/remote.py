@@ -12,6 +12,7 @@ from common import exits
 # How long a server has to answer, beyond any wait that we asked for.
 ANSWER_TIMEOUT = 10.0
 TODO, RUNNING, DONE, FAILED = "", ".running", ".done", ".failed"
+_HINTS = {401: " (set LQ_TOKEN)", 404: " (the URL must end at the queue's name)"}
 
 
 class Unreachable(Exception):
@@ -30,7 +31,9 @@ class Remote:
             raise exits.Failure("invalid URL: bad host or port") from None
         base, _, name = parts.path.rstrip("/").rpartition("/")
         is_http = parts.scheme in ("http", "https") and " " not in self._host
-        if not (is_http and self._host and name) or parts.query:
+        # A bare port would be read as an IPv4 address, and `http:/x` as a host named http.
+        is_slip = self._host.isdigit() or self._host in ("http", "https")
+        if not (is_http and self._host and name) or parts.query or is_slip:
             raise exits.Failure("invalid URL: expected one like http://127.0.0.1:8080/QUEUE")
         self.address = parts.netloc.rpartition("@")[2]
         self._base = quote(os.fsencode(base), safe="/%")
@@ -96,13 +99,15 @@ class Remote:
             cause = f"{error.verify_message} (SSL_CERT_FILE names a certificate to trust)"
             raise exits.Failure(f"cannot trust {self.address}: {cause}") from None
         except (OSError, http.client.HTTPException) as error:
+            if getattr(error, "reason", None) == "WRONG_VERSION_NUMBER":
+                raise exits.Failure(f"{self.address} does not speak TLS; try http://") from None
             raise Unreachable(getattr(error, "strerror", None) or str(error)) from None
         if reply.status == 200 and reply.headers.get_content_type() == "text/plain":
             return text.split(b"\n")[:-1]
         cause = f"{reply.status} {os.fsdecode(text[:200]).strip() or reply.reason}"
         if reply.status >= 500 or reply.status in (408, 429):
             raise Unreachable(cause)
-        hint = " (set LQ_TOKEN)" if reply.status == 401 else ""
+        hint = _HINTS.get(reply.status, "")
         raise exits.Failure(f"{self.address} answered {cause}{hint}")
 
     def _connect(self, timeout: float) -> http.client.HTTPConnection:

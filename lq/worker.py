@@ -37,8 +37,13 @@ class Settings(NamedTuple):
 
 class Worker:
     def __init__(self, settings: Settings, remote: Remote) -> None:
+        program = settings.command[0]
+        # A quoted command line would fail for every line, and one given to sh could be subverted.
+        if " " in program.strip() and not (os.path.isabs(program) or os.path.exists(program)):
+            cure = "no shell is involved: use sh -c '... \"$1\"' sh {}"
+            raise command.CannotStart(f"command not found: '{program}' ({cure})", exits.NOT_FOUND)
         if not settings.line_names_program:
-            command.find(settings.command[0])
+            command.find(program)
         self._settings = settings
         self._running: dict[Child, bytes] = {}
         self._trees: dict[Child, Tree] = {}

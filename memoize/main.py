@@ -32,13 +32,20 @@ OPTIONS = (
 )
 
 
+def parse_variable(name: str) -> str:
+    """One that cannot be set would never change the key."""
+    if not name or any(char in name for char in "=,$ \r"):
+        raise ValueError("expected one variable's name; repeat the option for more")
+    return name
+
+
 class Settings:
     def __init__(self, arguments: Arguments) -> None:
         self.ttl = arguments.get("--ttl", durations.parse, 86400.0)
         self.label = arguments.text("--label")
         self.workdir = arguments.has("--workdir")
         self.stdin = arguments.has("--stdin")
-        self.variables = sorted(set(arguments.all("--env", str)))
+        self.variables = sorted(set(arguments.all("--env", parse_variable)))
         self.dependencies = sorted(set(arguments.all("--dep", str)))
         self.slide = arguments.has("--slide")
         self.empty = arguments.has("--empty")

@@ -63,7 +63,7 @@ def wait_for_status(queue: Queue, ids: list[str]) -> int:
         elif (last := ledger.last_submitted(queue))[0] == os.path.basename(name):
             jobs.append((name, None, last[1]))
         elif ids:
-            raise exits.Failure(f"no such job: '{name}'")
+            raise queue.no_such_job(name)
     for _, log, _ in jobs:
         if log:
             wait_for(log)
@@ -130,6 +130,9 @@ def nq(arguments: Arguments) -> int:
     # Ids are no command, so options may follow them.
     arguments = Arguments([*STANDARD, *OPTIONS], sys.argv[1:], mixed=True)
     queue, ids = Queue.chosen_by(arguments), queuedir.typed_ids(arguments)
+    for typed in ids if mode in ("--wait", "--test") else ():
+        if typed.isdigit() or joblog.is_id(f",{typed}"):
+            exits.say(f"not a job id, so it counts as done: '{typed}' (nq -l lists them)")
     if mode == "--wait":
         return wait_for_status(queue, ids) if arguments.has("--status") else wait(queue, ids)
     if mode == "--test":

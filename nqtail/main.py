@@ -48,7 +48,7 @@ class Backlog:
     def _locate(self, typed: str) -> Log:
         if log := self._queue.locate(typed):
             return log
-        raise exits.Failure(f"no such job: '{typed}'")
+        raise self._queue.no_such_job(typed)
 
     def add_new_jobs(self, arrivals: list[str] | None) -> None:
         """With None, look for them."""

@@ -22,6 +22,9 @@ from support import (
 )
 from terminal import CTRL_C, CTRL_Z, INTERACTIVE_BASH, Terminal, is_gone, is_stopped
 
+from common import exits
+from lq.remote import Remote
+
 # Notes its pid in a file named after its line, and waits to be let go.
 HOLD = f'echo $$ >"$0.new"; mv "$0.new" "$0.pid"; echo "$0" >>runs; {await_file("go")}'
 
@@ -301,3 +304,9 @@ def test_ctrl_z_stops_every_command_and_fg_resumes_them(server, bash):
         bash.type("fg")
     bash.expect("2 done")
     assert bash.status() == 0
+
+
+@pytest.mark.parametrize("url", ["8080/q", "http:/localhost:8080/q"])
+def test_a_slip_in_the_url_is_not_taken_for_a_host(url):
+    with pytest.raises(exits.Failure, match="invalid URL"):
+        Remote(url, b"")
