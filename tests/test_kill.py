@@ -1,5 +1,6 @@
 """When a wrapper kills, nothing is left. The `isolation` fixture fails on any survivor."""
 
+import fcntl
 import os
 import signal
 from pathlib import Path
@@ -49,10 +50,15 @@ def test_foreground_kill_spares_the_callers_group(spawn):
 
 @pytest.mark.parametrize("tool", ["prefix", "watchdog", "memoize"])
 def test_a_stalled_reader_does_not_hold_up_term(spawn, tool):
-    wrapper = spawn(tool, "sh", "-c", "seq 20000; : >up; sleep 600")
+    reader, writer = os.pipe()
+    # Full from the start, so that the wrapper stalls and the command does not.
+    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+    wrapper = spawn(tool, "sh", "-c", "echo line; : >up; sleep 600", stdout=writer)
     wait_for_file("up")
     wrapper.send_signal(signal.SIGTERM)
     assert wrapper.wait(45) == 143
+    os.close(reader)
+    os.close(writer)
 
 
 def test_ps_stands_in_where_there_is_no_proc(spawn, monkeypatch):
