@@ -77,6 +77,12 @@ def write(descriptor: int, data: bytes | bytearray | memoryview) -> None:
         written += _transfer(descriptor, os.write, descriptor, memoryview(data)[written:])
 
 
+def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, memoryview(data)[written:], offset + written)
+
+
 def splice(source: int, descriptor: int) -> int:
     """Move what one pipe holds into another; on Linux, without copying it."""
     if hasattr(os, "splice"):

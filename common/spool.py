@@ -26,12 +26,6 @@ def unlinked_file() -> int:
     return descriptor
 
 
-def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
-    written = 0
-    while written < len(data):
-        written += os.pwrite(descriptor, memoryview(data)[written:], offset + written)
-
-
 def _cannot_spool(error: OSError) -> exits.Failure:
     return exits.cannot("spool to a temporary file", directory(), error)
 
@@ -49,7 +43,7 @@ class Spool(Sink):
             self._memory += data
         else:
             try:
-                write_at(self._file_with_room(len(data)), data, self.size)
+                output.write_at(self._file_with_room(len(data)), data, self.size)
             except OSError as error:
                 raise _cannot_spool(error) from None
         self.size += len(data)
@@ -78,7 +72,7 @@ class Spool(Sink):
         if self._file is None:
             descriptor = unlinked_file()
             try:
-                write_at(descriptor, self._memory, 0)
+                output.write_at(descriptor, self._memory, 0)
             except OSError:
                 os.close(descriptor)
                 raise

@@ -19,10 +19,6 @@ def beside(path: str, suffix: str) -> str:
     return os.path.join(directory, f".{name}{suffix}")
 
 
-def is_key(name: str) -> bool:
-    return len(name) == 64 and not name.strip("0123456789abcdef")
-
-
 class Entry:
     """An entry as it was when opened: replacing it does not disturb a reader."""
 
@@ -104,45 +100,3 @@ class Draft:
 def forget(path: str) -> None:
     state.remove(path)
     state.remove(beside(path, NAMED))
-
-
-def sweep(directory: str, older_than: float | None) -> int:
-    """Remove entries, all or the old ones, and abandoned drafts. Returns how many entries."""
-    removed = 0
-    try:
-        found = list(os.scandir(directory))
-    except FileNotFoundError:
-        return 0
-    for item in found:
-        if item.is_dir(follow_symlinks=False):
-            if is_key(item.name):
-                removed += sweep(item.path, older_than)
-        elif not item.is_file(follow_symlinks=False):
-            continue
-        elif item.name.startswith(".") and item.name.endswith(SUFFIX + PARTIAL):
-            _remove_if_abandoned(item.path)
-        elif _is_ours(item.path) and _is_due(item.path, older_than):
-            forget(item.path)
-            removed += 1
-    return removed
-
-
-def _is_ours(path: str) -> bool:
-    name = os.path.basename(path)
-    if not name.endswith(SUFFIX):
-        return False
-    return is_key(name.removesuffix(SUFFIX)) or os.path.exists(beside(path, NAMED))
-
-
-def _is_due(path: str, older_than: float | None) -> bool:
-    try:
-        return older_than is None or time.time() - os.stat(path).st_mtime >= older_than
-    except FileNotFoundError:
-        return False
-
-
-def _remove_if_abandoned(path: str) -> None:
-    descriptor = state.open_file(path, os.O_RDONLY, 0o600)
-    if locks.try_lock(descriptor) and locks.is_at(descriptor, path):
-        state.remove(path)
-    os.close(descriptor)

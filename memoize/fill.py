@@ -1,8 +1,12 @@
 """Filling an entry at the command's pace while stdout follows at the reader's."""
 
-from common import exits, loop, output, spool
+from common import exits, loop, output
 from common.pump import Sink
 from memoize.cache import Draft
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from common.spool import Spool
 
 
 class Fill(Sink):
@@ -14,7 +18,8 @@ class Fill(Sink):
         self.failure: exits.Failure | None = None
         self._draft = draft
         self._streaming = streaming
-        self._rest = spool.Spool()
+        # What came after that failure, if it is not to be streamed.
+        self._rest: Spool | None = None
         self._sent = 0
         self._full = False
         self._grew = loop.Bell()
@@ -25,19 +30,23 @@ class Fill(Sink):
         if self._follower:
             self._follower.check()
         if self.failure:
-            if self._streaming:
-                output.write(1, data)
-            else:
+            if self._rest:
                 self._rest.write(data)
+            else:
+                output.write(1, data)
             return
         try:
-            spool.write_at(self._draft.descriptor, data, self.size)
+            output.write_at(self._draft.descriptor, data, self.size)
         except OSError as error:
             self.failure = exits.cannot("write the cache entry", self._draft.entry_path, error)
             # The output matters more than the entry: carry on without one.
             if self._streaming:
                 self._follow_to_end()
                 self._caught_up.wait()
+            else:
+                from common import spool
+
+                self._rest = spool.Spool()
             self.write(data)
             return
         self.size += len(data)
@@ -48,7 +57,7 @@ class Fill(Sink):
         """Wait until stdout has had everything."""
         if self.size:
             loop.deliver(self._follow_to_end(), timeout)
-        if self._rest.size:
+        if self._rest and self._rest.size:
             loop.deliver(loop.Task(self._rest.send, 1), timeout)
 
     def _follow_to_end(self) -> loop.Task:

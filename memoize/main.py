@@ -119,8 +119,8 @@ def serve_hit(settings: Settings, entry: cache.Entry) -> int:
 def run_and_fill(
     settings: Settings, draft: cache.Draft, stdin: int | None, old: cache.Entry | None
 ) -> int:
-    for name in [name for name in os.environ if name.startswith("MEMOIZE_")]:
-        del os.environ[name]
+    for name in [name for name in os.environb if name.startswith(b"MEMOIZE_")]:
+        del os.environb[name]
     watch = None if settings.stdin else Watch()
     fill = Fill(draft, streaming=not settings.buffer)
     try:
@@ -164,7 +164,9 @@ def serve_stale(entry: cache.Entry, reason: str) -> int:
 def memoize(arguments: Arguments) -> int:
     settings = Settings(arguments)
     if settings.sweep:
-        exits.log(f"removed {cache.sweep(cache_directory(settings), settings.prune)} entries")
+        from memoize.sweep import sweep
+
+        exits.log(f"removed {sweep(cache_directory(settings), settings.prune)} entries")
         if not settings.command:
             return 0
     stdin_digest, stdin = "", None

@@ -5,7 +5,7 @@ import os
 import select
 import stat
 
-from common import loop, output, spool
+from common import loop, output
 from common.signals import signal
 
 
@@ -13,9 +13,11 @@ def digest() -> tuple[str, int | None]:
     """The hash of all of stdin, and where the command can read it again if not there."""
     import hashlib
 
+    from common.spool import Spool
+
     hashed = hashlib.sha256()
     start = _offset()
-    copy = spool.Spool()
+    copy = Spool()
     while True:
         select.select([0], [], [])  # Someone may have made it non-blocking.
         if not (data := os.read(0, output.BLOCK)):
