@@ -86,6 +86,7 @@ class Child:
                 os.setpgid(pid, pid)  # Both sides do it, so that neither waits for the other.
             except OSError:
                 pass
+        os.sched_yield()  # The child is often queued behind us, and our next steps can wait.
         return pid
 
     def _become_command(

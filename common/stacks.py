@@ -35,7 +35,7 @@ def way_to_become(tool: str, path: str, words: list[str]) -> "Callable[[str, lis
             return command.become
         # After a fork, an import must also copy each page that it touches. So the outermost
         # wrapper loads all that the words suggest; a wrong guess only wastes a millisecond.
-        for name in {tool, *words}.intersection(WRAPPERS):
+        for name in {tool, *(word.rpartition("/")[2] for word in words)}.intersection(WRAPPERS):
             load(f"{name}.main")
     except (OSError, ImportError):
         return command.become
