@@ -1,6 +1,7 @@
 """Timing commands in turn, and the rows that say how they compare."""
 
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -57,11 +58,12 @@ def time_once(command):
 
 
 def in_turn(commands, rounds):
-    """Each one's median. Taking turns spreads the machine's moods over all of them alike."""
+    """Each one's median. Shuffled turns spread the machine's moods over all of them alike."""
     times = {name: [] for name in commands}
+    order = random.Random(1)
     for _ in range(rounds + 1):
-        for name, command in commands.items():
-            times[name].append(time_once(command))
+        for name in order.sample(list(commands), len(commands)):
+            times[name].append(time_once(commands[name]))
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 

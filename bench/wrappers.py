@@ -46,7 +46,7 @@ def start_up():
     }
     peers = {tool: words for tool, words in COMPILED_PEERS.items() if os.path.exists(words[0])}
     bare = {PYTHON: [interpreter(), "-E", "-c", "pass"]}
-    times = in_turn(bare | ours | {"stack": stack} | others | peers, rounds=150)
+    times = in_turn(bare | ours | {"stack": stack} | others | peers, rounds=300)
     for work in ours:
         yield compared(work, times[work], PYTHON, times[PYTHON], at_most=1.4)
     yield compared(f"`{' '.join(stack)}`", times["stack"], PYTHON, times[PYTHON], at_most=2.0)
