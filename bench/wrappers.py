@@ -72,7 +72,6 @@ def bulk():
         "prefix with `%n`": ("prefix -p %n cat f", SED, None),
         "prefix with `%e`": ("prefix -p %e cat f", SED, None),
         "watchdog, the same data": ("watchdog cat f", COPY, 1.0),
-        "spew, the same data, seconds after its last run": ("spew cat f", COPY, None),
         "a memoize hit, the same data": ("memoize cat f", COPY, 0.4),
         "a memoize miss, the same data": ("memoize -r -l miss cat f", COPY, None),
     }
@@ -83,8 +82,11 @@ def bulk():
     for work, (_, peer, target) in rows.items():
         yield compared(work, times[work], peer, times[peer], target)
     # A virtual machine may return memory to its host within seconds, and pay to get it back.
-    times = in_turn({"spew": ["spew", "cat", "f"], COPY: commands[COPY]}, rounds=15)
+    pair = {"spew": ["spew", "cat", "f"], COPY: commands[COPY]}
+    times = in_turn(pair, rounds=15)
     yield compared("spew, the same data, run after run", times["spew"], COPY, times[COPY], 1.5)
+    times = in_turn(pair, rounds=5, pause=4)
+    yield compared("spew, the same data, after 4 s of quiet", times["spew"], COPY, times[COPY])
     work = "spew's peak memory, the same data"
     yield missing(work, "/usr/bin/time") or sized(work, peak_megabytes(["spew", "cat", "f"]), 32)
 
