@@ -78,10 +78,13 @@ class Log:
         locks.unlock(self.descriptor)
         return True
 
-    def wait_for_ending(self) -> int | None:
-        """C nq writes the status line a moment after the lock is gone, and gives no sign of it."""
+    def wait_for_ending(self, after_lost: bool = False) -> int | None:
+        """C nq writes the status line a moment after the lock is gone, and gives no sign of it.
+
+        A reboot loses a whole run of jobs, and only the first of them is worth that moment.
+        """
         self.wait()
-        deadline = time.monotonic() + _LATE_STATUS
+        deadline = time.monotonic() + (0 if after_lost else _LATE_STATUS)
         while (ending := self.ending()) is None and time.monotonic() < deadline:
             time.sleep(0.01)
         return ending

@@ -56,9 +56,8 @@ def wait_for_status(queue: Queue, ids: list[str]) -> int:
         if log and log.is_unfinished():
             jobs.append((name, log, None))
         elif log:
-            # A reboot loses a whole run of jobs, which is not worth a wait for each.
-            has_lost = any(not held and known is None for _, held, known in jobs[-1:])
-            jobs.append((name, None, log.ending() if has_lost else log.wait_for_ending()))
+            after_lost = any(not held and known is None for _, held, known in jobs[-1:])
+            jobs.append((name, None, log.wait_for_ending(after_lost)))
             log.close()
         elif (last := ledger.last_submitted(queue))[0] == os.path.basename(name):
             jobs.append((name, None, last[1]))

@@ -104,6 +104,7 @@ def nqtail(arguments: Arguments) -> int:
     if settings.follow:
         changes.watch_queue(queue.descriptor)
     backlog = Backlog(queue, settings)
+    after_lost = False
     while (log := backlog.take()) or settings.follow:
         if log is None:
             backlog.add_new_jobs(changes.wait())
@@ -114,6 +115,10 @@ def nqtail(arguments: Arguments) -> int:
             while not over.is_set():
                 printer.catch_up()
                 backlog.add_new_jobs(changes.wait())
+            after_lost = False
+        elif settings.waits:
+            printer.catch_up()
+            after_lost = log.wait_for_ending(after_lost) is None
         printer.finish()
     return 0
 

@@ -65,3 +65,14 @@ def test_follow_shows_later_jobs_and_an_interrupt_harms_none(spawn):
     touch("go")
     nq("-w")
     assert states() == ["done", "done"]
+
+
+def test_a_status_line_that_comes_after_the_lock_is_gone_is_shown(spawn):
+    """As C nq writes it."""
+    log = Path(",19000000000.4000")
+    log.write_text("exec nq false\n\n")
+    follower = spawn("nqtail")
+    read_through(follower, "exec nq false")
+    with log.open("a") as file:
+        file.write("\n[exited with status 1.]\n")
+    assert follower.stdout.read() == b"\n\n[exited with status 1.]\n"
