@@ -114,6 +114,9 @@ class _Complaints:
 
     def report(self, _loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
+        # A second after such an accept it listens again, even if we have closed the socket since.
+        if isinstance(error, ValueError) and "_start_serving" in context["message"]:
+            return
         line = context["message"] + (f": {exits.explain(error)}" if error else "")
         if line != self._last:
             exits.say(line)

@@ -162,6 +162,23 @@ def test_more_clients_than_descriptors(spawn):
     assert server.log.count("\n") <= 2, server.log
 
 
+def test_a_shutdown_just_after_running_out_of_descriptors_is_quiet(spawn):
+    server = Server(spawn, through=(need("prlimit"), "--nofile=64"))
+    server.ok("PUT", "/q", long_list(20))
+    with ExitStack() as stack:
+        # A reply that is never read keeps the server until after it has tried to accept again.
+        reader = stack.enter_context(server.connect())
+        reader.sendall(raw_request("GET /q"))
+        assert reader.recv(12) == b"HTTP/1.1 200"
+        server.process.send_signal(signal.SIGSTOP)
+        for _ in range(80):
+            stack.enter_context(server.connect())
+        server.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: "Too many open files" in server.log)
+        assert server.stop() == 0
+    assert server.log.count("\n") == 2, server.log
+
+
 def test_a_token_is_required_on_every_request(spawn):
     server = Server(spawn, "-v", env={"LQ_TOKEN": "sé:cret"})
     for options in (
