@@ -32,13 +32,12 @@ def window_command(queue_path: str, job_id: str) -> list[str]:
 
 
 def open_window(window: list[str], title: str) -> None:
-    if os.environ.get("TMUX"):
-        steps = [["tmux", "new-window", "-d", "-n", title, *window]]
-    else:
-        steps = [["screen", "-t", title, *window], ["screen", "-X", "other"]]
-    for step in steps:
-        if status := Child(step, foreground=True).finish():
-            raise exits.Failure(f"{step[0]} exited with status {status}")
+    opener = ["tmux", "new-window", "-d", "-n"] if os.environ.get("TMUX") else ["screen", "-t"]
+    # screen has no -d, but it switches to the new window only if its stdin is a terminal.
+    with open(os.devnull, "rb") as nothing:
+        status = Child([*opener, title, *window], stdin=nothing.fileno(), foreground=True).finish()
+    if status:
+        raise exits.Failure(f"{opener[0]} exited with status {status}")
 
 
 def nqterm(arguments: Arguments) -> int:

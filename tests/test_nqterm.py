@@ -49,6 +49,15 @@ def multiplexer(request, monkeypatch, tmp_path_factory):
             started.quit()
 
 
+@pytest.mark.parametrize("line", ["nqterm true", "nqterm true </dev/null", "echo | nqterm true"])
+def test_the_keyboard_stays_with_the_shell(multiplexer, line):
+    multiplexer.terminal.type(f"{line}; touch returned")
+    wait_for_file("returned")
+    wait_until(lambda: multiplexer.windows() == 2)
+    multiplexer.terminal.type("touch still-in-the-shell")
+    wait_for_file("still-in-the-shell")
+
+
 @pytest.mark.parametrize("interrupt", [False, True])
 def test_a_background_window_follows_the_job(multiplexer, interrupt):
     terminal, queue = multiplexer.terminal, "it's a queue;"
