@@ -29,6 +29,12 @@ def long_list(megabytes):
     return b"".join(b"%0999d\n" % number for number in range(megabytes * 1000))
 
 
+def begin_listing(connection):
+    """Read only the status, which leaves a long reply under way."""
+    connection.sendall(raw_request("GET /q"))
+    assert connection.recv(12) == b"HTTP/1.1 200"
+
+
 def begin_waiting(connection):
     """The server reads both requests together, so the first reply shows that the wait is on."""
     connection.sendall(raw_request("GET /none") + raw_request("POST /q/shift?wait=1h", CLOSE))
@@ -100,8 +106,7 @@ def test_a_reader_that_stops_is_dropped(spawn):
     at_rest = descriptors(server)
     server.ok("PUT", "/q", long_list(20))
     with server.connect() as connection:
-        connection.sendall(raw_request("GET /q"))
-        assert connection.recv(12) == b"HTTP/1.1 200"
+        begin_listing(connection)
         wait_until(lambda: descriptors(server) == at_rest)
 
 
@@ -140,9 +145,7 @@ def test_too_many_long_listings_are_refused_until_some_end(spawn):
     server.ok("PUT", "/q", b"".join(b"%049d\n" % number for number in range(400_000)))
     with ExitStack() as stack:
         for _ in range(20):
-            reader = stack.enter_context(server.connect())
-            reader.sendall(raw_request("GET /q"))
-            assert reader.recv(12) == b"HTTP/1.1 200"
+            begin_listing(stack.enter_context(server.connect()))
         assert server.ask("GET", "/q").status == 503
     wait_until(lambda: server.ask("GET", "/q").status == 200)
 
@@ -167,9 +170,7 @@ def test_a_shutdown_just_after_running_out_of_descriptors_is_quiet(spawn):
     server.ok("PUT", "/q", long_list(20))
     with ExitStack() as stack:
         # A reply that is never read keeps the server until after it has tried to accept again.
-        reader = stack.enter_context(server.connect())
-        reader.sendall(raw_request("GET /q"))
-        assert reader.recv(12) == b"HTTP/1.1 200"
+        begin_listing(stack.enter_context(server.connect()))
         server.process.send_signal(signal.SIGSTOP)
         for _ in range(80):
             stack.enter_context(server.connect())
