@@ -146,11 +146,9 @@ class JobControl:
         holder = self._foreground_group()
         if not lent or holder is None:
             return False
-        if holder != self._group:
-            # The command passed it on, and may have been killed before it could take it back.
-            members = _members(holder)
-            if members and os.getpid() not in processes.ancestors(members[0]):
-                return False
+        # The command may have passed it on, and been killed before it could take it back.
+        if holder != self._group and not _stems_from_our_command(holder):
+            return False
         return self._give_to(os.getpgrp())
 
     def _suspend(self, number: int, whole_group: bool) -> None:
@@ -188,6 +186,20 @@ class JobControl:
 
 def _members(group: int | None) -> list[int]:
     return [process.pid for process in processes.living() if process.group == group]
+
+
+def _lineage(pid: int) -> list[int]:
+    return [pid, *processes.ancestors(pid)]
+
+
+def _stems_from_our_command(group: int) -> bool:
+    lineages = [_lineage(pid) for pid in _members(group)]
+    if not lineages or os.getpid() in lineages[0]:
+        return True
+    # Orphans lead neither to us nor to the session's leader, as the shell and its jobs do.
+    # That tells them apart only where we can trace ourselves to the leader.
+    leader = os.getsid(0)
+    return leader in _lineage(os.getpid()) and not any(leader in each for each in lineages)
 
 
 def open_for_output() -> tuple[int, int]:

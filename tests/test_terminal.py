@@ -337,8 +337,9 @@ def test_plain_stop_is_not_mirrored(shell, wrap, how):
     assert shell.status() == 0
 
 
-@pytest.mark.parametrize("sent", ["TERM", "KILL"])
+@pytest.mark.parametrize("sent", ["TERM", "KILL", "PROF"])
 def test_timeout_takes_the_terminal_back_from_a_nested_command(shell, launch, wrap, sent):
+    """PROF is not passed on, so the command outlives its wrapper, as it may when both get KILL."""
     # Attempts go on until one has been killed while it held the terminal.
     command = "sh -c '[ -e work.pid ] || exec ./work holding'"
     launch(f"retry -d 0 -t 1s -s {sent} {wrap} {command} && ./password")
