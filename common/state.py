@@ -5,6 +5,13 @@ import stat
 
 from common import exits
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    Result = TypeVar("Result")
+
 
 def directory(tool: str, chosen: str) -> str:
     """The tool's state directory, made if missing. `chosen` is from --dir or its variable."""
@@ -35,6 +42,16 @@ def directory(tool: str, chosen: str) -> str:
     raise exits.Failure(
         f"state directory is {fault}: '{path}' (remove it, or set {tool.upper()}_DIR)"
     )
+
+
+def work_in(tool: str, chosen: str, work: "Callable[[str], Result]") -> "Result":
+    """Call `work` with the state directory, and once more if that is removed under it."""
+    try:
+        return work(directory(tool, chosen))
+    except exits.Failure as failure:
+        if not isinstance(failure.__context__, FileNotFoundError):
+            raise
+    return work(directory(tool, chosen))
 
 
 def typed_path(path: str) -> str:

@@ -55,7 +55,12 @@ def age(path: str) -> float:
 
 def claim(settings: Settings, path: str) -> float:
     """Stamp the oldest slot and return 0, or return how long it still has to cool down."""
-    directory = state.directory("ratelimit", settings.directory)
+    return state.work_in(
+        "ratelimit", settings.directory, lambda directory: claim_in(directory, settings, path)
+    )
+
+
+def claim_in(directory: str, settings: Settings, path: str) -> float:
     lock = state.open_directory(directory)
     patience = settings.gate.patience()
     if not locks.lock(lock, None if patience is None else max(patience, LOCK_PATIENCE)):
@@ -72,7 +77,10 @@ def claim(settings: Settings, path: str) -> float:
 
 def wait_for_slot(settings: Settings, path: str, cooldown: float) -> float:
     """Returns as `claim` does."""
-    line = locks.Line(state.open_file(f"{path}.queue", os.O_RDONLY))
+    queue = state.work_in(
+        "ratelimit", settings.directory, lambda _: state.open_file(f"{path}.queue", os.O_RDONLY)
+    )
+    line = locks.Line(queue)
     while cooldown and (patience := settings.gate.patience()) != 0:
         if line.first:
             loop.sleep(loop.sooner(patience, cooldown))

@@ -1,14 +1,16 @@
 """ratelimit: the window holds, whatever the callers and the state files do."""
 
+import fcntl
 import hashlib
 import os
+import re
 import shutil
 import signal
 import time
 from pathlib import Path
 
 import pytest
-from support import assert_complaint, finish, outcome, run, sh, times_run, wait_for_file
+from support import assert_complaint, finish, outcome, run, sh, times_run, wait_for_file, wait_until
 
 RATELIMIT = ("ratelimit", "-d", "state", "-l", "job")
 STAMP = Path("state", hashlib.sha256(b"job").hexdigest())
@@ -124,7 +126,21 @@ def test_a_waiter_survives_the_loss_of_its_directory(spawn):
     waiter = start_waiter(spawn, "1s")
     wait_for_file(f"{STAMP}.queue")
     os.rename("state", "removed")
-    assert finish(waiter).stdout == "ran\n"
+    result = finish(waiter)
+    assert result.stdout == "ran\n", result.stderr
+
+
+def test_a_claim_survives_the_loss_of_its_directory(spawn):
+    os.mkdir("state")
+    lock = os.open("state", os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    caller = spawn(*RATELIMIT, "echo", "ran")
+    blocked = re.compile(rf"-> FLOCK +\w+ +WRITE +{caller.pid} ")
+    wait_until(lambda: blocked.search(Path("/proc/locks").read_text()))
+    os.rename("state", "removed")
+    os.close(lock)
+    assert outcome(finish(caller)) == (0, "ran\n", "")
+    assert STAMP.exists()
 
 
 @pytest.mark.parametrize("fuse", "10")
