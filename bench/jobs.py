@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 from bench.measure import compared, in_turn, megabytes, missing, output_of, shell, sized
-from common import joblog, processes
+from common.jobs import joblog
+from common.process import processes
 
 C_NQ = "/usr/bin/nq"
 WAITING = 20

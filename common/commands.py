@@ -4,8 +4,9 @@ import os
 import re
 from typing import NamedTuple
 
-from common import ROOT, stacks
-from common.options import STANDARD, Option
+from common import ROOT
+from common.cli.options import STANDARD, Option
+from common.process import stacks
 
 _ENTRY = re.compile(r" {2,6}((?:-[\w-]+, )*-[\w-]+)(?: ([A-Z]+))? +(.*)")
 

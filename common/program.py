@@ -3,9 +3,11 @@
 import os
 import sys
 
-from common import ROOT, __version__, exits, signals
-from common.options import STANDARD, Arguments, Option
-from common.signals import signal
+from common import ROOT, __version__
+from common.cli import exits
+from common.cli.options import STANDARD, Arguments, Option
+from common.process import signals
+from common.process.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ def run(
         if arguments.has("--version"):
             return _show(f'{{\n  "Path": "runutils/{tool}",\n  "Version": "{__version__}"\n}}\n')
         if arguments.has("--completions"):
-            from common.completions import script
+            from common.cli.completions import script
 
             return _show(arguments.get("--completions", script, ""))
         return policy(arguments)
@@ -73,7 +75,7 @@ def _read_help(name: str) -> str:
 
 
 def _show(text: str) -> int:
-    from common import output
+    from common.streams import output
 
     output.write(1, text.encode())
     return 0

@@ -9,7 +9,7 @@ from functools import partial
 from time import monotonic
 from typing import cast
 
-from common import exits
+from common.cli import exits
 from lq import routes, sockets
 from lq.body import Body
 from lq.http import Head, Reader, Refusal, reply_head

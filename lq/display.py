@@ -5,8 +5,10 @@ import threading
 import time
 from contextlib import suppress
 
-from common import exits, loop, output
-from common.pump import Sink
+from common.cli import exits
+from common.process import loop
+from common.streams import output
+from common.streams.pump import Sink
 from lq.remote import Remote, Unreachable
 
 _ERASE = b"\r\x1b[K"

@@ -9,7 +9,7 @@ import os
 import sqlite3
 from asyncio import Future
 
-from common import exits
+from common.cli import exits
 from lq.memory import MemoryStore
 from lq.record import Record
 from lq.store import Outcome, Result, Unavailable

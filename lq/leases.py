@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from common import exits, loop
+from common.cli import exits
+from common.process import loop
 from lq.remote import RUNNING, TODO, Remote, Unreachable
 
 # A server that has never answered is more likely a typo than a restart.

@@ -6,8 +6,9 @@ import sys
 from codecs import BOM_UTF8
 from typing import TYPE_CHECKING
 
-from common import ROOT, durations, exits, program
-from common.options import STANDARD, Arguments, Option, whole_number
+from common import ROOT, program
+from common.cli import durations, exits
+from common.cli.options import STANDARD, Arguments, Option, whole_number
 
 if TYPE_CHECKING:
     from lq.store import Store

@@ -5,7 +5,7 @@ import os
 from asyncio import Future
 from collections import OrderedDict
 
-from common import exits
+from common.cli import exits
 from lq import queues
 from lq.store import Lines, Outcome, Result, Store, Take, Wait, size_lines
 

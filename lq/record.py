@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from common import exits
+from common.cli import exits
 from lq.queues import Journal, Mark
 from lq.store import Lines
 

@@ -14,7 +14,7 @@ from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from common import exits
+from common.cli import exits
 from lq.store import Unavailable
 
 # The URL's query may set these otherwise. A script over a million lines takes seconds.

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from itertools import count
 
-from common import exits
+from common.cli import exits
 from lq.redis_link import Link, Misconfigured
 from lq.store import Lines, Outcome, Result, Store, Take, Unavailable, Wait, size_lines
 

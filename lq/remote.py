@@ -7,7 +7,7 @@ import ssl
 from contextlib import closing, suppress
 from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
 
-from common import exits
+from common.cli import exits
 
 # How long a server has to answer, beyond any wait that we asked for.
 ANSWER_TIMEOUT = 10.0

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 from urllib.parse import parse_qsl, unquote_to_bytes
 
-from common import durations, exits
-from common.options import whole_number
+from common.cli import durations, exits
+from common.cli.options import whole_number
 from lq.http import Head, Refusal
 from lq.store import Lease, Lines, Outcome, Store, Take, Wait
 

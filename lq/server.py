@@ -10,7 +10,8 @@ import ssl
 import time
 from typing import Any, NamedTuple
 
-from common import descriptors, exits
+from common.cli import exits
+from common.process import descriptors
 from lq.body import Limits
 from lq.connection import Connection
 from lq.guards import Guards

@@ -5,10 +5,12 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from common import command, exits, loop, output, signals
-from common.child import Child
-from common.processes import Tree
-from common.signals import signal
+from common.cli import exits
+from common.process import command, loop, signals
+from common.process.child import Child
+from common.process.processes import Tree
+from common.process.signals import signal
+from common.streams import output
 from lq.display import Display
 from lq.leases import Leases, Terms
 from lq.remote import DONE, FAILED, TODO, Remote

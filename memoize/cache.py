@@ -5,7 +5,8 @@ import os
 import stat
 import time
 
-from common import exits, locks, state
+from common.cli import exits
+from common.state import directories, locks
 
 SUFFIX = ".stdout"
 # Beside an entry NAME: `.NAME.partial` is its next version, and also the lock for writing it.
@@ -56,19 +57,19 @@ class Draft:
         self._path = beside(path, PARTIAL)
         self._held = True
         while True:
-            state.make_directory(os.path.dirname(path))
-            self.descriptor = state.open_file(self._path, os.O_RDWR, 0o600)
+            directories.make_directory(os.path.dirname(path))
+            self.descriptor = directories.open_file(self._path, os.O_RDWR, 0o600)
             if not locks.try_lock(self.descriptor):
                 self._wait_for_writer()
             # Its holder renames or unlinks a draft before letting go.
             if locks.is_at(self.descriptor, self._path):
                 if not os.fstat(self.descriptor).st_size:
                     return
-                state.remove(self._path)  # A killed writer's; its reader may still be on it.
+                directories.remove(self._path)  # A killed writer's; its reader may still be on it.
             os.close(self.descriptor)
 
     def _wait_for_writer(self) -> None:
-        from common import holders
+        from common.state import holders
 
         if holders.held_by_ancestor(self.descriptor):
             raise exits.Failure(f"a parent process is writing this same entry: '{self.entry_path}'")
@@ -83,7 +84,7 @@ class Draft:
                 os.fsync(self.descriptor)  # Or a power cut could leave the name on half the bytes.
             os.utime(self.descriptor)
             if self._user_named:
-                os.close(state.open_file(beside(self.entry_path, NAMED), os.O_RDONLY, 0o600))
+                os.close(directories.open_file(beside(self.entry_path, NAMED), os.O_RDONLY, 0o600))
             os.rename(self._path, self.entry_path)
         except OSError as error:
             raise exits.cannot("write the cache entry", self.entry_path, error) from None
@@ -93,10 +94,10 @@ class Draft:
         if self._held:
             self._held = False
             if locks.is_at(self.descriptor, self._path):
-                state.remove(self._path)
+                directories.remove(self._path)
             locks.unlock(self.descriptor)
 
 
 def forget(path: str) -> None:
-    state.remove(path)
-    state.remove(beside(path, NAMED))
+    directories.remove(path)
+    directories.remove(beside(path, NAMED))

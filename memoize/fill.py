@@ -1,12 +1,14 @@
 """Filling an entry at the command's pace while stdout follows at the reader's."""
 
-from common import exits, loop, output
-from common.pump import Sink
+from common.cli import exits
+from common.process import loop
+from common.streams import output
+from common.streams.pump import Sink
 from memoize.cache import Draft
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from common.spool import Spool
+    from common.streams.spool import Spool
 
 
 class Fill(Sink):
@@ -44,7 +46,7 @@ class Fill(Sink):
                 self._follow_to_end()
                 self._caught_up.wait()
             else:
-                from common import spool
+                from common.streams import spool
 
                 self._rest = spool.Spool()
             self.write(data)

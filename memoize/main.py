@@ -2,10 +2,14 @@
 
 import os
 
-from common import durations, exits, keys, loop, output, program, state
-from common.child import Child
-from common.command import CannotStart
-from common.options import FOREGROUND, Arguments, Option
+from common import program
+from common.cli import durations, exits
+from common.cli.options import FOREGROUND, Arguments, Option
+from common.process import loop
+from common.process.child import Child
+from common.process.command import CannotStart
+from common.state import directories, keys
+from common.streams import output
 from memoize import cache
 from memoize.fill import Fill
 from memoize.stdin import Watch, digest
@@ -67,7 +71,7 @@ class Settings:
 
 
 def cache_directory(settings: Settings) -> str:
-    directory = state.directory("memoize", settings.directory)
+    directory = directories.directory("memoize", settings.directory)
     return f"{directory}/{keys.of_label(settings.label)}" if settings.label else directory
 
 

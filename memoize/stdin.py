@@ -5,15 +5,16 @@ import os
 import select
 import stat
 
-from common import loop, output
-from common.signals import signal
+from common.process import loop
+from common.process.signals import signal
+from common.streams import output
 
 
 def digest() -> tuple[str, int | None]:
     """The hash of all of stdin, and where the command can read it again if not there."""
     import hashlib
 
-    from common.spool import Spool
+    from common.streams.spool import Spool
 
     hashed = hashlib.sha256()
     start = _offset()

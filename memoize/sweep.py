@@ -3,7 +3,7 @@
 import os
 import time
 
-from common import locks, state
+from common.state import directories, locks
 from memoize.cache import NAMED, PARTIAL, SUFFIX, beside, forget
 
 
@@ -47,7 +47,7 @@ def _is_due(path: str, older_than: float | None) -> bool:
 
 
 def _remove_if_abandoned(path: str) -> None:
-    descriptor = state.open_file(path, os.O_RDONLY, 0o600)
+    descriptor = directories.open_file(path, os.O_RDONLY, 0o600)
     if locks.try_lock(descriptor) and locks.is_at(descriptor, path):
-        state.remove(path)
+        directories.remove(path)
     os.close(descriptor)

@@ -3,9 +3,12 @@
 import os
 from functools import partial
 
-from common import exits, holders, joblog, processes, signals
-from common.joblog import Log
-from common.signals import signal
+from common.cli import exits
+from common.jobs import joblog
+from common.jobs.joblog import Log
+from common.process import processes, signals
+from common.process.signals import signal
+from common.state import holders
 
 GRACE = 5.0
 

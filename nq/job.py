@@ -4,9 +4,12 @@ import fcntl
 import os
 import stat
 
-from common import command, exits, joblog, locks, loop
-from common.joblog import Log
-from common.queuedir import Queue
+from common.cli import exits
+from common.jobs import joblog
+from common.jobs.joblog import Log
+from common.jobs.queuedir import Queue
+from common.process import command, loop
+from common.state import locks
 from nq import park
 from nq.ledger import Previous
 

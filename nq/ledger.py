@@ -7,9 +7,11 @@ log is gone.
 import os
 import time
 
-from common import exits, joblog, locks
-from common.joblog import Log
-from common.queuedir import Queue
+from common.cli import exits
+from common.jobs import joblog
+from common.jobs.joblog import Log
+from common.jobs.queuedir import Queue
+from common.state import locks
 
 _LAST_MILLISECOND = 16**11 - 1
 

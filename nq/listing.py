@@ -7,10 +7,11 @@ import unicodedata
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from common import exits, joblog
-from common.joblog import Log
-from common.options import STANDARD, Arguments
-from common.queuedir import Queue
+from common.cli import exits
+from common.cli.options import STANDARD, Arguments
+from common.jobs import joblog
+from common.jobs.joblog import Log
+from common.jobs.queuedir import Queue
 from nq.options import OPTIONS
 
 

@@ -4,10 +4,15 @@ import os
 import sys
 import time
 
-from common import descriptors, exits, joblog, output, program, queuedir, state
-from common.joblog import Log
-from common.options import STANDARD, Arguments
-from common.queuedir import Queue
+from common import program
+from common.cli import exits
+from common.cli.options import STANDARD, Arguments
+from common.jobs import joblog, queuedir
+from common.jobs.joblog import Log
+from common.jobs.queuedir import Queue
+from common.process import descriptors
+from common.state import directories
+from common.streams import output
 from nq import ledger
 from nq.options import OPTIONS
 
@@ -105,7 +110,7 @@ def clean(queue: Queue) -> int:
         if (is_draft or joblog.is_id(name)) and (log := queue.open(name)):
             age = time.time() - os.fstat(log.descriptor).st_mtime
             if not log.is_unfinished() and (not is_draft or age > DRAFT_LIFETIME):
-                state.remove(f"{queue.path}/{name}")
+                directories.remove(f"{queue.path}/{name}")
                 exits.log(f"removed {name}")
             log.close()
     return 0

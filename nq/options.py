@@ -1,7 +1,7 @@
 """nq's command line, which is also the first line of every log."""
 
-from common.options import Option
-from common.queuedir import DIRECTORY
+from common.cli.options import Option
+from common.jobs.queuedir import DIRECTORY
 
 FOR_JOBS = (
     Option("-c --remove-log"),

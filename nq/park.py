@@ -7,7 +7,8 @@ the arguments that `wake` is given must stay readable by later releases.
 import os
 import sys
 
-from common import ROOT, command, program
+from common import ROOT, program
+from common.process import command
 
 _WAKE = (
     "import sys; sys.argv[0] = 'nq'; sys.path.append(sys.argv.pop(1));"

@@ -2,10 +2,14 @@
 
 import os
 
-from common import exits, joblog, locks, output, program
-from common.options import Arguments, whole_number
-from common.queuedir import ARCHIVES, Queue
-from common.signals import signal
+from common import program
+from common.cli import exits
+from common.cli.options import Arguments, whole_number
+from common.jobs import joblog
+from common.jobs.queuedir import ARCHIVES, Queue
+from common.process.signals import signal
+from common.state import locks
+from common.streams import output
 from nq import job, ledger, supervisor
 
 # Waiting for one of N jobs takes a thread and a descriptor for each.

@@ -4,9 +4,12 @@ import errno
 import os
 import stat
 
-from common import command, exits, joblog, locks, processes, signals
-from common.queuedir import Queue
-from common.signals import signal
+from common.cli import exits
+from common.jobs import joblog
+from common.jobs.queuedir import Queue
+from common.process import command, processes, signals
+from common.process.signals import signal
+from common.state import locks
 from nq import ledger, park
 
 # A process leaves a session without a sign, so we look again, less and less often.

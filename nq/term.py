@@ -3,10 +3,12 @@
 import os
 import sys
 
-from common import command, exits, program
-from common.child import Child
-from common.options import Arguments
-from common.queuedir import ARCHIVES
+from common import program
+from common.cli import exits
+from common.cli.options import Arguments
+from common.jobs.queuedir import ARCHIVES
+from common.process import command
+from common.process.child import Child
 from nq.options import FOR_JOBS
 from nq.submit import Submission, submit
 

@@ -5,8 +5,8 @@ import select
 import struct
 import threading
 
-from common import output
-from common.joblog import Log
+from common.jobs.joblog import Log
+from common.streams import output
 
 POLL_INTERVAL = 0.25
 _IN_MODIFY = 0x2

@@ -2,10 +2,14 @@
 
 import os
 
-from common import descriptors, exits, joblog, output, program, queuedir
-from common.joblog import Log
-from common.options import Arguments, Option
-from common.queuedir import DIRECTORY, Queue
+from common import program
+from common.cli import exits
+from common.cli.options import Arguments, Option
+from common.jobs import joblog, queuedir
+from common.jobs.joblog import Log
+from common.jobs.queuedir import DIRECTORY, Queue
+from common.process import descriptors
+from common.streams import output
 from nqtail.changes import Changes
 
 OPTIONS = (

@@ -3,7 +3,8 @@
 import os
 import time
 
-from common import exits, state
+from common.cli import exits
+from common.state import directories
 
 _SUFFIX = ".holder"
 _LONGEST_RECORD = 32
@@ -11,7 +12,7 @@ _LONGEST_RECORD = 32
 
 def record(lock: str) -> None:
     try:
-        descriptor = state.open_file(lock + _SUFFIX, os.O_WRONLY | os.O_TRUNC)
+        descriptor = directories.open_file(lock + _SUFFIX, os.O_WRONLY | os.O_TRUNC)
         with open(descriptor, "wb", buffering=0) as file:
             file.write(b"%d\n" % os.getpid())
     except (OSError, exits.Failure):
@@ -27,7 +28,7 @@ def forget(lock: str) -> None:
 
 def pid_and_age(lock: str) -> tuple[int, float] | None:
     """None for a flock(1) or the like, which leaves no record."""
-    from common import holders
+    from common.state import holders
 
     try:
         descriptor = os.open(lock + _SUFFIX, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

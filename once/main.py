@@ -2,8 +2,11 @@
 
 import os
 
-from common import child, command, durations, exits, gates, keys, locks, loop, program, state
-from common.options import FOREGROUND, Arguments, Option, whole_number
+from common import program
+from common.cli import durations, exits
+from common.cli.options import FOREGROUND, Arguments, Option, whole_number
+from common.process import child, command, loop
+from common.state import directories, gates, keys, locks
 from once import holder
 from once.slot import Slot
 
@@ -37,9 +40,11 @@ def find_slots(settings: Settings) -> list[Slot]:
         key = keys.of_label(label)
     else:
         key = keys.of_fields([keys.working_directory(), *settings.command])
-    directory = state.directory("once", settings.directory)
-    descriptor = state.open_directory(directory)
-    return [Slot(descriptor, path) for path in state.numbered(f"{directory}/{key}", settings.jobs)]
+    directory = directories.directory("once", settings.directory)
+    descriptor = directories.open_directory(directory)
+    return [
+        Slot(descriptor, path) for path in directories.numbered(f"{directory}/{key}", settings.jobs)
+    ]
 
 
 def take_free(slots: list[Slot]) -> Slot | None:
@@ -47,7 +52,8 @@ def take_free(slots: list[Slot]) -> Slot | None:
 
 
 def held_by_ancestor(slot: Slot) -> bool:
-    from common import holders, processes
+    from common.process import processes
+    from common.state import holders
 
     if slot.survivor is not None:
         return slot.survivor in processes.ancestors(os.getpid())
@@ -61,7 +67,7 @@ def wait_for_slot(slots: list[Slot], gate: gates.Gate) -> Slot | None:
     if len(slots) == 1:
         return wait_at_front(slots, gate)
     # Watching a slot takes a thread, so only the first in line watches them all.
-    line = locks.Line(state.open_file(f"{slots[-1].path}.queue", os.O_RDONLY))
+    line = locks.Line(directories.open_file(f"{slots[-1].path}.queue", os.O_RDONLY))
     slot = None
     while slot is None and gate.patience() != 0:
         line.wait(gate.patience())
@@ -71,7 +77,7 @@ def wait_for_slot(slots: list[Slot], gate: gates.Gate) -> Slot | None:
 
 
 def wait_at_front(slots: list[Slot], gate: gates.Gate) -> Slot | None:
-    from common import processes
+    from common.process import processes
 
     while True:
         by_descriptor = {slot.open(): slot for slot in slots}

@@ -4,7 +4,8 @@ import fcntl
 import os
 import sys
 
-from common import exits, keys, locks, state
+from common.cli import exits
+from common.state import directories, keys, locks
 from once import holder
 
 
@@ -22,7 +23,7 @@ class Slot:
             self._create()
         # NFS locks only files open for writing; another user's file may not allow that.
         writable = os.access(self.path, os.W_OK) or not os.path.lexists(self.path)
-        self.descriptor = state.open_file(self.path, os.O_RDWR if writable else os.O_RDONLY)
+        self.descriptor = directories.open_file(self.path, os.O_RDWR if writable else os.O_RDONLY)
         return self.descriptor
 
     def try_take(self) -> bool:
@@ -56,7 +57,7 @@ class Slot:
         """
         draft = f"{self.path}.{os.getpid()}.new"
         try:
-            os.close(state.open_file(draft, os.O_RDONLY))
+            os.close(directories.open_file(draft, os.O_RDONLY))
             try:
                 os.utime(draft, (0, 0))
                 os.link(draft, self.path)

@@ -5,9 +5,9 @@ import os
 import select
 import time
 
-from common import output
-from common.pump import Sink
-from common.spool import Spool
+from common.streams import output
+from common.streams.pump import Sink
+from common.streams.spool import Spool
 from prefix.template import Template
 
 # On a terminal, how long the start of a line waits for its end before it is shown.

@@ -3,9 +3,10 @@
 import _thread
 import os
 
-from common import output, program
-from common.child import Child
-from common.options import FOREGROUND, Arguments, Option
+from common import program
+from common.cli.options import FOREGROUND, Arguments, Option
+from common.process.child import Child
+from common.streams import output
 from prefix.lines import Lines
 from prefix.template import Template
 

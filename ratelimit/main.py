@@ -3,8 +3,11 @@
 import os
 import time
 
-from common import child, command, durations, exits, gates, keys, locks, loop, program, state
-from common.options import FOREGROUND, Arguments, Option, whole_number
+from common import program
+from common.cli import durations, exits
+from common.cli.options import FOREGROUND, Arguments, Option, whole_number
+from common.process import child, command, loop
+from common.state import directories, gates, keys, locks
 
 OPTIONS = (
     Option("-i --interval", "DUR", env="RATELIMIT_INTERVAL"),
@@ -29,7 +32,7 @@ class Settings:
 
 
 def stamp(path: str) -> None:
-    descriptor = state.open_file(path, os.O_RDONLY)
+    descriptor = directories.open_file(path, os.O_RDONLY)
     now = time.time_ns()
     try:
         try:
@@ -55,18 +58,18 @@ def age(path: str) -> float:
 
 def claim(settings: Settings, path: str) -> float:
     """Stamp the oldest slot and return 0, or return how long it still has to cool down."""
-    return state.work_in(
+    return directories.work_in(
         "ratelimit", settings.directory, lambda directory: claim_in(directory, settings, path)
     )
 
 
 def claim_in(directory: str, settings: Settings, path: str) -> float:
-    lock = state.open_directory(directory)
+    lock = directories.open_directory(directory)
     patience = settings.gate.patience()
     if not locks.lock(lock, None if patience is None else max(patience, LOCK_PATIENCE)):
         raise exits.Failure(f"another process keeps the state directory locked: '{directory}'")
     try:
-        oldest, slot = max((age(slot), slot) for slot in state.numbered(path, settings.count))
+        oldest, slot = max((age(slot), slot) for slot in directories.numbered(path, settings.count))
         if oldest < settings.interval:
             return settings.interval - oldest
         stamp(slot)
@@ -77,8 +80,10 @@ def claim_in(directory: str, settings: Settings, path: str) -> float:
 
 def wait_for_slot(settings: Settings, path: str, cooldown: float) -> float:
     """Returns as `claim` does."""
-    queue = state.work_in(
-        "ratelimit", settings.directory, lambda _: state.open_file(f"{path}.queue", os.O_RDONLY)
+    queue = directories.work_in(
+        "ratelimit",
+        settings.directory,
+        lambda _: directories.open_file(f"{path}.queue", os.O_RDONLY),
     )
     line = locks.Line(queue)
     while cooldown and (patience := settings.gate.patience()) != 0:
@@ -96,7 +101,7 @@ def ratelimit(arguments: Arguments) -> int:
     command.find(settings.command[0])  # A typo must not spend the slot.
     label = settings.gate.label
     key = keys.of_label(label) if label else keys.of_fields(settings.command)
-    path = f"{state.directory('ratelimit', settings.directory)}/{key}"
+    path = f"{directories.directory('ratelimit', settings.directory)}/{key}"
     cooldown = claim(settings, path)
     if cooldown and settings.gate.waits:
         exits.log(f"waiting: cooldown {durations.show(cooldown)} remaining")

@@ -1,6 +1,6 @@
 """How long to sleep after an attempt."""
 
-from common.durations import LONGEST
+from common.cli.durations import LONGEST
 
 _SHAPES = {
     "fixed": "fixed",

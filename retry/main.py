@@ -2,11 +2,14 @@
 
 import os
 
-from common import command, durations, exits, loop, output, program, signals
-from common.child import Child
-from common.options import FOREGROUND, Arguments, Option, whole_number
-from common.signals import signal
-from common.spool import Spool
+from common import program
+from common.cli import durations, exits
+from common.cli.options import FOREGROUND, Arguments, Option, whole_number
+from common.process import command, loop, signals
+from common.process.child import Child
+from common.process.signals import signal
+from common.streams import output
+from common.streams.spool import Spool
 from retry import backoff, replay
 
 TYPE_CHECKING = False

@@ -3,8 +3,8 @@
 import os
 import re
 
-from common import output
-from common.pump import Sink
+from common.streams import output
+from common.streams.pump import Sink
 
 # Output is searched a window at a time; a match may span the overlap between two.
 WINDOW = 1024 * 1024

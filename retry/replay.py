@@ -4,8 +4,10 @@ import os
 import select
 import stat
 
-from common import exits, loop, output
-from common.spool import Spool
+from common.cli import exits
+from common.process import loop
+from common.streams import output
+from common.streams.spool import Spool
 
 
 class Stdin:

@@ -2,10 +2,13 @@
 
 import os
 
-from common import exits, loop, output, program
-from common.child import Child
-from common.options import FOREGROUND, Arguments, Option
-from common.spool import Spool
+from common import program
+from common.cli import exits
+from common.cli.options import FOREGROUND, Arguments, Option
+from common.process import loop
+from common.process.child import Child
+from common.streams import output
+from common.streams.spool import Spool
 
 OPTIONS = (Option("-e --stderr"), Option("-q --quiet"), FOREGROUND)
 

@@ -5,8 +5,9 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 
-from common import command, exits, signals
-from common.signals import signal
+from common.cli import exits
+from common.process import command, signals
+from common.process.signals import signal
 
 _GOODBYE_PATIENCE = 0.2
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-from common import state
+from common.state import directories
 from sqlock.backend import Backend
 
 _PAUSE_AFTER_ERROR = 0.05
@@ -33,7 +33,7 @@ class Directory(Backend):
         self._watcher: threading.Thread | None = None
 
     def connect(self, with_history: bool) -> None:
-        state.make_directory(str(self._path.parent), 0o777)
+        directories.make_directory(str(self._path.parent), 0o777)
 
     def acquire(self, wait: bool) -> bool:
         if wait:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from common import durations, exits, loop, processes, signals
+from common.cli import durations, exits
+from common.process import loop, processes, signals
 from sqlock.backend import Backend
 from sqlock.link import KeeperEnd
 from sqlock.settings import Settings

@@ -9,8 +9,9 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from common import command, loop, processes, program, signals
-from common.signals import signal
+from common import program
+from common.process import command, loop, processes, signals
+from common.process.signals import signal
 
 
 class Tripwire:

@@ -1,8 +1,10 @@
 """sqlock: one run across many hosts."""
 
-from common import command, exits, loop, program, signals
-from common.child import Child
-from common.options import Arguments
+from common import program
+from common.cli import exits
+from common.cli.options import Arguments
+from common.process import command, loop, signals
+from common.process.child import Child
 from sqlock import client
 from sqlock.keeper import Keeper
 from sqlock.link import CallerEnd

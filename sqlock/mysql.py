@@ -4,7 +4,7 @@ import math
 import os
 from functools import cache
 
-from common import exits
+from common.cli import exits
 from sqlock import client, url
 from sqlock.backend import TABLE, Backend
 

@@ -9,7 +9,7 @@ import os
 import socket
 from urllib.parse import quote
 
-from common import exits
+from common.cli import exits
 from sqlock import client, url
 from sqlock.backend import TABLE, Backend
 

@@ -1,8 +1,9 @@
 """sqlock's options, and the back end that they choose."""
 
-from common import durations, gates, keys
-from common.exits import Failure
-from common.options import FOREGROUND, Arguments, Option
+from common.cli import durations
+from common.cli.exits import Failure
+from common.cli.options import FOREGROUND, Arguments, Option
+from common.state import gates, keys
 from sqlock import url
 from sqlock.backend import Backend
 

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from common.exits import Failure
+from common.cli.exits import Failure
 
 SCHEMES = ("mysql", "mariadb", "postgres", "postgresql", "file")
 _FORM = "SCHEME://[user[:password]@][host][:port][/database]"

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import pytest
 from support import PATIENCE, free_port, need, wait_until
 
-from common import processes, signals
+from common.process import processes, signals
 
 USER = "cron"
 DATABASE = "jobs"

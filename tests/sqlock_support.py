@@ -6,7 +6,7 @@ import pytest
 from support import assert_complaint, await_file, finish, outcome, run, touch, wait_until
 from terminal import is_gone
 
-from common import processes
+from common.process import processes
 
 SQLOCK = ("sqlock", "--hold=0", "--label=job")
 BUSY = "sqlock: Didn't get the lock: Already locked by "

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import finish, need, wait_for_file, wait_until
 
-from common import processes
+from common.process import processes
 
 STUBBORN = "trap '' TERM; : >up; sleep 600; :"
 # The tree is built before watchdog's clock can run out: the dots stop only when it is up.

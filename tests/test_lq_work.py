@@ -22,7 +22,7 @@ from support import (
 )
 from terminal import CTRL_C, CTRL_Z, INTERACTIVE_BASH, Terminal, is_gone, is_stopped
 
-from common import exits
+from common.cli import exits
 from lq.remote import Remote
 
 # Notes its pid in a file named after its line, and waits to be let go.

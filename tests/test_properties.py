@@ -10,8 +10,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from common import durations, exits, keys
-from common.options import Arguments, Option
+from common.cli import durations, exits
+from common.cli.options import Arguments, Option
+from common.state import keys
 from prefix.lines import Lines
 from prefix.template import Template
 from retry import backoff

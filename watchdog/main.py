@@ -3,10 +3,13 @@
 import os
 import time
 
-from common import durations, exits, loop, output, program, signals
-from common.child import Child
-from common.options import FOREGROUND, Arguments, Option
-from common.pump import Sink
+from common import program
+from common.cli import durations, exits
+from common.cli.options import FOREGROUND, Arguments, Option
+from common.process import loop, signals
+from common.process.child import Child
+from common.streams import output
+from common.streams.pump import Sink
 
 OPTIONS = (
     Option("-i --idle", "DUR"),
@@ -91,7 +94,7 @@ def run_hook(script: str, pid: int, grace: float) -> None:
 
 
 def handle_stall(settings: Settings, child: Child) -> None:
-    from common.processes import Tree
+    from common.process.processes import Tree
     from watchdog import report
 
     message = f"stalled: no output for {durations.show(settings.idle)}; ending pid {child.pid}"

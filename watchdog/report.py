@@ -2,7 +2,9 @@
 
 import os
 
-from common import exits, output, processes
+from common.cli import exits
+from common.process import processes
+from common.streams import output
 
 
 def describe(members: list[processes.Process]) -> str:

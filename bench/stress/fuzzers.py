@@ -12,8 +12,9 @@ import common
 
 sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "common"]
 with atheris.instrument_imports(include=["common", "lq", *common.WRAPPERS]):
-    from common import durations, exits, signals
-    from common.options import STANDARD, Arguments, whole_number
+    from common.cli import durations, exits
+    from common.cli.options import STANDARD, Arguments, whole_number
+    from common.process import signals
     from lq import main as lq_main
     from lq import routes
     from lq.body import Body, Limits

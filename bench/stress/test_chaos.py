@@ -21,7 +21,7 @@ from sandbox import TRACEBACK, end_leftovers, marked_processes
 from support import PATIENCE, digest, run, seq, touch
 
 from bench.stress import SECONDS, SEED
-from common import signals
+from common.process import signals
 
 ENDING = (SIGHUP, SIGINT, SIGQUIT, SIGTERM)
 ANY = (*ENDING, SIGUSR1, SIGALRM, SIGWINCH, SIGKILL, SIGKILL, SIGKILL)

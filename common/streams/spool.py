@@ -2,8 +2,9 @@
 
 import os
 
-from common import exits, output
-from common.pump import Sink
+from common.cli import exits
+from common.streams import output
+from common.streams.pump import Sink
 
 IN_MEMORY = 4 * 1024 * 1024
 _LARGEST_RESERVATION = 32 * 1024 * 1024

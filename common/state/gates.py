@@ -1,7 +1,8 @@
 """What once, ratelimit and sqlock do when the way is barred: wait, skip or fail."""
 
-from common import durations, exits, loop
-from common.options import Arguments, Option, whole_number
+from common.cli import durations, exits
+from common.cli.options import Arguments, Option, whole_number
+from common.process import loop
 
 OPTIONS = (
     Option("-w --wait"),

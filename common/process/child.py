@@ -3,16 +3,18 @@
 import errno
 import os
 
-from common import command, exits, loop, program, signals
-from common.signals import signal
+from common import program
+from common.cli import exits
+from common.process import command, loop, signals
+from common.process.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import NoReturn
 
-    from common.pump import Pump, Sink
-    from common.terminal import JobControl
+    from common.process.terminal import JobControl
+    from common.streams.pump import Pump, Sink
 
 
 class Child:
@@ -63,7 +65,7 @@ class Child:
             self._start_pumps(sources, pty)
 
     def _open_terminal(self) -> tuple[int, int]:
-        from common import terminal
+        from common.process import terminal
 
         master, slave = terminal.open_for_output()
         self._terminals.append(master)
@@ -72,7 +74,7 @@ class Child:
     def _fork(self, arguments: list[str], streams: dict[int, int]) -> int:
         become: Callable[[str, list[str]], object] = command.become
         if self.wrapper:
-            from common import stacks
+            from common.process import stacks
 
             become = stacks.way_to_become(self.wrapper, self.path, arguments)
         try:
@@ -110,7 +112,7 @@ class Child:
             os._exit(exits.CANNOT_RUN)
 
     def _start_pumps(self, sources: "dict[Sink, tuple[int, int]]", pty: bool) -> None:
-        from common.pump import Ending, Pump
+        from common.streams.pump import Ending, Pump
 
         self._ending = Ending()
         # Closing a terminal raises no SIGPIPE, as closing a pipe would have.
@@ -132,7 +134,7 @@ class Child:
 
     def terminate(self, sequence: "Sequence[int]", grace: float) -> None:
         """Walk the signals, `grace` apart, until nothing of the command's tree is left."""
-        from common.processes import Tree
+        from common.process.processes import Tree
 
         tree = Tree(self.pid, leads_group=not self.foreground)
         tree.end(sequence, grace, self.send)
@@ -206,7 +208,7 @@ class Child:
         if number in signals.ENDING:
             self.told_to_end.append(number)
         if number == signal.SIGWINCH and self._terminals:
-            from common import terminal
+            from common.process import terminal
 
             for master in self._terminals:
                 terminal.copy_size(master)
@@ -218,7 +220,7 @@ class Child:
 
     def _job_control(self) -> "JobControl":
         if self._job is None:
-            from common.terminal import JobControl
+            from common.process.terminal import JobControl
 
             self._job = JobControl(self.pid)
         return self._job

@@ -8,8 +8,9 @@ or meet a deadline. Signals stay blocked and are taken one by one, so nothing ru
 import _thread
 import time
 
-from common import exits, signals
-from common.signals import signal
+from common.cli import exits
+from common.process import signals
+from common.process.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

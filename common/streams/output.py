@@ -6,7 +6,7 @@ import os
 import select
 import stat
 
-from common.exits import Failure
+from common.cli.exits import Failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -140,8 +140,10 @@ class Lock:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1)
 
     def _open_stand_in(self) -> int:
-        from common import state
+        from common.state import directories
 
         status = os.fstat(self._descriptor)
-        directory = state.directory("spew", os.environ.get("SPEW_DIR", ""))
-        return state.open_file(f"{directory}/{status.st_dev}-{status.st_ino}", os.O_RDWR, 0o600)
+        directory = directories.directory("spew", os.environ.get("SPEW_DIR", ""))
+        return directories.open_file(
+            f"{directory}/{status.st_dev}-{status.st_ino}", os.O_RDWR, 0o600
+        )

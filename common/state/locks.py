@@ -3,7 +3,7 @@
 import fcntl
 import os
 
-from common import loop
+from common.process import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ import os
 import select
 import time
 
-from common import loop, output
+from common.process import loop
+from common.streams import output
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ import os
 import stat
 import time
 
-from common import exits, locks
+from common.cli import exits
+from common.state import locks
 
 STARTED = b"\n\n"
 _EXITED = b"\n[exited with status "

@@ -15,7 +15,7 @@ import signal
 from collections.abc import Iterator
 
 from common import ROOT, commands
-from common.options import COMPLETIONS, Option
+from common.cli.options import COMPLETIONS, Option
 
 _OPERANDS = {"lq": "subcommand", "lq work": "queue", "nqtail": "jobs"}
 _MODES = {
@@ -39,7 +39,7 @@ _VALUES = {
 def script(shell: str) -> str:
     if shell not in COMPLETIONS.choices.split():
         raise ValueError("expected bash, zsh or fish")
-    with open(f"{ROOT}/common/completions/complete.{shell}", encoding="utf-8") as file:
+    with open(f"{ROOT}/common/cli/completions/complete.{shell}", encoding="utf-8") as file:
         code = file.read()
     calls = (call for command in commands.installed() for call in _calls(command))
     return code + "\n" + "".join(f"{shlex.join(call)}\n" for call in calls)

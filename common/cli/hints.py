@@ -2,7 +2,7 @@
 
 import os
 
-from common.options import DASHES, TYPOGRAPHIC_DASH
+from common.cli.options import DASHES, TYPOGRAPHIC_DASH
 
 _CURLY_QUOTES = set("\u2018\u2019\u201c\u201d\u201e")
 _SHELL_BUILTINS = ("cd", "source", ".", "export", "exit", "eval", "exec", "for", "while", "if")

@@ -2,9 +2,11 @@
 
 import os
 
-from common import exits, joblog, state
-from common.joblog import Log
-from common.options import Arguments, Option
+from common.cli import exits
+from common.cli.options import Arguments, Option
+from common.jobs import joblog
+from common.jobs.joblog import Log
+from common.state import directories
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,8 +25,10 @@ class Queue:
 
     @classmethod
     def chosen_by(cls, arguments: Arguments) -> "Queue":
-        path = state.make_directory(state.typed_path(arguments.text("--dir") or "."), 0o777)
-        return cls(state.open_directory(path), path)
+        path = directories.make_directory(
+            directories.typed_path(arguments.text("--dir") or "."), 0o777
+        )
+        return cls(directories.open_directory(path), path)
 
     def listing(self) -> list[str]:
         return os.listdir(self.descriptor)

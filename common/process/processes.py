@@ -4,8 +4,9 @@ import os
 import select
 import time
 
-from common import exits, loop, signals
-from common.signals import signal
+from common.cli import exits
+from common.process import loop, signals
+from common.process.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import os
 
-from common import processes
+from common.process import processes
 
 
 def held_by_ancestor(descriptor: int) -> bool:

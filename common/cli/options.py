@@ -2,7 +2,7 @@
 
 import os
 
-from common.exits import Failure
+from common.cli.exits import Failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Arguments:
             try:
                 values.append(convert(text))
             except ValueError as error:
-                from common import hints
+                from common.cli import hints
 
                 cause = hints.for_typography(text) or error
                 raise Failure(f"invalid {source}: '{text}' ({cause})") from None

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from common import exits
+from common.cli import exits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -30,6 +30,6 @@ def working_directory() -> str:
     try:
         return os.getcwd()
     except OSError as error:
-        from common.exits import Failure
+        from common.cli.exits import Failure
 
         raise Failure(f"cannot tell the working directory: {error.strerror}") from None

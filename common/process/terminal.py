@@ -8,8 +8,9 @@ import fcntl
 import os
 import termios
 
-from common import loop, output, processes, signals
-from common.signals import signal
+from common.process import loop, processes, signals
+from common.process.signals import signal
+from common.streams import output
 
 _WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 _DEFAULT_SIZE = (24, 80)

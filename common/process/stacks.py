@@ -6,7 +6,9 @@ This is the one place where a tool is loaded by name.
 import os
 import sys
 
-from common import WRAPPERS, command, exits, program
+from common import WRAPPERS, program
+from common.cli import exits
+from common.process import command
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

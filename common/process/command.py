@@ -4,8 +4,9 @@ import errno
 import fcntl
 import os
 
-from common import WRAPPERS, exits
-from common.signals import signal
+from common import WRAPPERS
+from common.cli import exits
+from common.process.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def find(name: str) -> str:
     for path in paths:
         if os.path.isfile(path) or (path == name and os.path.exists(path)):
             raise cannot_start(path, errno.EISDIR if os.path.isdir(path) else errno.EACCES)
-    from common import hints
+    from common.cli import hints
 
     hint = f" ({cure})" if (cure := hints.for_missing_command(name)) else ""
     raise CannotStart(f"command not found: '{name}'{hint}", exits.NOT_FOUND)

@@ -1,0 +1,1 @@
+"""The command line: declarations, options, durations, exit statuses, help and completions."""

@@ -1,0 +1,1 @@
+"""The log and the directory of a job queue."""

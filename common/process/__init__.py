@@ -1,0 +1,1 @@
+"""Starting a command, watching it and ending it."""

@@ -1,0 +1,1 @@
+"""What runs share through files: directories, keys, locks and gates."""

@@ -1,0 +1,1 @@
+"""Moving a command's output."""
