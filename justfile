@@ -33,7 +33,7 @@ detect-flaky-tests:
 
 # Time a pipx install beside its peers; name groups (start-up, bulk, nq, lq, sqlock) to run only those
 bench *arguments:
-    PYTHONPATH=tests python -m bench {{arguments}}
+    python -m bench {{arguments}}
 
 # Stress the suite, or the parts named; each random test takes STRESS_SECONDS (60) and follows STRESS_SEED (1)
 stress *parts="scale crowd idle chaos fuzz":

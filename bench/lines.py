@@ -7,9 +7,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from support import free_port, wait_until
-
 from bench.measure import Row, megabytes, missing, output_of, show, sized, write_lines
+from tests.support.helpers import free_port, wait_until
 
 LINES = 1_000_000
 CLIENTS = "32"

@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from sqlock_servers import KINDS
 
 from bench.measure import Row, compared, in_turn
+from tests.support.sqlock_servers import KINDS
 
 # The bash sqlock pauses this long on every call. It is not run here.
 ORIGINAL = 2.0

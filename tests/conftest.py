@@ -4,9 +4,10 @@ from unittest import mock
 
 import hypothesis
 import pytest
-import sandbox
 
-pytest.register_assert_rewrite("support")
+from tests.support import sandbox
+
+pytest.register_assert_rewrite("tests.support.helpers")
 sandbox.give_children_default_signals()
 hypothesis.settings.register_profile(
     "seeded",
@@ -36,7 +37,7 @@ def spawn(isolation):
 
     It is killed when the test ends; its descendants count as left behind.
     """
-    from support import start
+    from tests.support.helpers import start
 
     with ExitStack() as cleanup:
 

@@ -20,7 +20,10 @@ import os
 import signal
 import sys
 
-import sandbox
+# In place of tests/, whose folders have the names of the packages that they test.
+sys.path[0] = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+
+from tests.support import sandbox  # noqa: E402
 
 CASE_FILES = {
     "args",

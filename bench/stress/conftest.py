@@ -1,9 +1,9 @@
 import pytest
-import sandbox
-from conftest import isolation, spawn  # noqa: F401
-from lq_stores import lq, redis  # noqa: F401
 
 from bench.stress import SECONDS, SEED
+from tests.conftest import isolation, spawn  # noqa: F401
+from tests.support import sandbox
+from tests.support.lq_stores import lq, redis  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):

@@ -14,14 +14,14 @@ from pathlib import Path
 from signal import SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGWINCH
 
 import pytest
-from lq_stores import STORES
-from lq_support import Server
-from nq_support import nq, rows
-from sandbox import TRACEBACK, end_leftovers, marked_processes
-from support import PATIENCE, digest, run, seq, touch
 
 from bench.stress import SECONDS, SEED
 from common.process import signals
+from tests.support.helpers import PATIENCE, digest, run, seq, touch
+from tests.support.lq_server import Server
+from tests.support.lq_stores import STORES
+from tests.support.nq_jobs import nq, rows
+from tests.support.sandbox import TRACEBACK, end_leftovers, marked_processes
 
 ENDING = (SIGHUP, SIGINT, SIGQUIT, SIGTERM)
 ANY = (*ENDING, SIGUSR1, SIGALRM, SIGWINCH, SIGKILL, SIGKILL, SIGKILL)

@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 import pytest
-from support import blocks, digest, run, seq, sh, times_run
+
+from tests.support.helpers import blocks, digest, run, seq, sh, times_run
 
 CROWD = 500
 

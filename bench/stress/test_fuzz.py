@@ -4,11 +4,10 @@ import re
 import sys
 from pathlib import Path
 
-from lq_support import raw_request
-from support import need, run
-
 from bench.stress import SECONDS, SEED
 from common import ROOT, WRAPPERS
+from tests.support.helpers import need, run
+from tests.support.lq_server import raw_request
 
 ATHERIS = "atheris==3.0.0"
 CHUNKS = b"2;a=b\r\na\n\r\n0\r\nDigest: 1\r\n\r\n"

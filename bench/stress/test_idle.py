@@ -4,9 +4,9 @@ import os
 import time
 from pathlib import Path
 
-from nq_support import nq
-from sandbox import marked_processes
-from support import PATIENCE, run
+from tests.support.helpers import PATIENCE, run
+from tests.support.nq_jobs import nq
+from tests.support.sandbox import marked_processes
 
 SETTLING, WATCHING = 4, 5
 # A heartbeat each second passes; a loop that polls does not.

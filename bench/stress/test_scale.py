@@ -5,11 +5,11 @@ import shutil
 import time
 
 import pytest
-from support import need
 
 from bench import jobs, lines
 from bench.measure import in_turn, megabytes, shell, show, time_once, write_lines
 from bench.wrappers import peak_megabytes
+from tests.support.helpers import need
 
 # Ten times the work, with room for noise and for outgrowing the processor's caches.
 MOST_GROWTH = 15

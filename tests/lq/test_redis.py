@@ -1,0 +1,311 @@
+"""What is particular to --store: many servers, and a Redis that fails."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from lq.redis_store import SAFETY_LOOK
+from tests.support.helpers import (
+    PATIENCE,
+    assert_complaint,
+    await_file,
+    digest,
+    finish,
+    free_port,
+    need,
+    run,
+    times_run,
+    touch,
+    wait_for_file,
+    wait_until,
+)
+from tests.support.lq_queues import contents, numbers, text, waiter
+from tests.support.lq_redis import Proxy, RedisServer
+from tests.support.lq_server import Server
+
+pytest_plugins = ["tests.support.lq_stores"]
+
+SECRET = "hunter2"
+
+
+@pytest.fixture
+def one(spawn, redis):
+    return Server(spawn, "--store", redis.url)
+
+
+@pytest.fixture
+def other(spawn, redis):
+    return Server(spawn, "--store", redis.url)
+
+
+def assert_unavailable(reply, *fragments):
+    assert (reply.status, reply.body.count(b"\n")) == (503, 1), reply
+    for fragment in fragments:
+        assert fragment in reply.body.decode()
+
+
+def assert_serves(server):
+    """Both a call and a wake-up get through."""
+    client = waiter(server, "/q/shift?wait=1h")
+    assert server.ok("POST", "/q", b"x") == b"1\n"
+    assert client.reply() == (200, b"x\n")
+
+
+def test_a_waiter_is_woken_through_another_server(one, other):
+    # Left to look for themselves, this many would outlast our patience.
+    deadline = time.monotonic() + PATIENCE
+    for line in numbers(int(PATIENCE / SAFETY_LOOK) + 2):
+        client = waiter(one, "/q/shift?wait=1h")
+        other.ok("POST", "/q", line)
+        assert client.reply() == (200, line + b"\n")
+        assert time.monotonic() < deadline
+
+
+def test_a_waiter_does_not_poll(redis, one):
+    redis.client.config_resetstat()
+    assert one.ok("POST", "/q/shift?wait=1s") == b""
+    # It enlists, asks when a lease next ends, and leaves.
+    assert redis.client.info("commandstats")["cmdstat_evalsha"]["calls"] <= 4
+
+
+def test_waiters_keep_their_order_across_servers_and_the_dead_are_skipped(spawn, redis, one, other):
+    doomed = Server(spawn, "--store", redis.url)
+    _lost, *waiters = (waiter(each, "/q/shift?wait=1h") for each in (doomed, one, other, one))
+    doomed.kill()
+    wait_until(lambda: redis.client.pubsub_numsub("lq:wake:all")[0][1] == 2)
+    other.ok("POST", "/q", text(numbers(3)))
+    assert [each.reply().body for each in waiters] == [b"0\n", b"1\n", b"2\n"]
+
+
+def test_a_missed_notification_only_delays_a_waiter(redis, one, other):
+    client = waiter(one, "/q/shift?wait=1h")
+    assert redis.client.delete("lq:waiters:q") == 1
+    other.ok("POST", "/q", b"x")
+    assert client.reply() == (200, b"x\n")
+
+
+def test_a_lease_expires_after_its_server_has_died(one, other):
+    one.ok("POST", "/a", b"1\n2")
+    assert one.ok("POST", "/a/to/b?lease=1h") == b"1\n"
+    assert one.ok("POST", "/a/to/b?lease=500ms") == b"2\n"
+    one.kill()
+    assert other.ok("POST", "/a/shift?wait=1h") == b"2\n"
+    assert contents(other) == {"b": [b"1"]}
+
+
+@pytest.mark.parametrize("path", ["/a/shift?", "/a/shift?wait=50ms", "/a/to/b?n=7&lease=1h"])
+def test_workers_racing_through_two_servers_get_each_line_once(one, other, path):
+    def drain(client):
+        return list(iter(lambda: client.ok("POST", path), b""))
+
+    one.ok("POST", "/a", text(numbers(600)))
+    with ThreadPoolExecutor(8) as pool:
+        shares = pool.map(drain, [server.client() for server in (one, other) * 4])
+        taken = b"".join(reply for share in shares for reply in share).split()
+    assert sorted(taken, key=int) == numbers(600)
+
+
+def test_lq_work_drains_a_queue_through_two_servers_while_one_is_killed(spawn, one, other):
+    one.ok("POST", "/q", text(numbers(120)))
+    script = f'echo "$0" >>runs; [ "$0" -lt 90 ] || {await_file("killed")}'
+    with Proxy(one.port, other.port) as balancer:
+        url = f"http://127.0.0.1:{balancer.port}/q"
+        argv = ("lq", "work", "--drain", "-j", "3", "--lease", "2s", url, "--", "sh", "-c", script)
+        workers = [spawn(*argv) for _ in range(2)]
+        wait_for_file("runs")
+        wait_until(lambda: times_run() >= 20 and len(balancer.ports_used) == 2)
+        one.kill()
+        touch("killed")
+        assert [finish(worker).returncode for worker in workers] == [0, 0]
+    assert other.ok("GET", "/") == b"q.done 120\n"
+    assert set(Path("runs").read_bytes().split()) == set(numbers(120))
+
+
+def test_waiters_lines_and_leases_outlast_a_crash_of_redis(spawn):
+    redis = RedisServer(spawn, "--appendonly", "yes", "--appendfsync", "always")
+    servers = one, other = [Server(spawn, "--store", redis.url) for _ in range(2)]
+    one.ok("POST", "/a", b"1\n2")
+    one.ok("POST", "/a/to/b?lease=1h")
+    waiters = [waiter(server, "/q/shift?wait=1h") for server in servers]
+    redis.kill()
+    wait_until(lambda: all("reconnecting" in server.log for server in servers))
+    redis.start()
+    assert other.ok("POST", "/q", b"x\ny") == b"2\n"
+    assert sorted(each.reply() for each in waiters) == [(200, b"x\n"), (200, b"y\n")]
+    assert contents(one) == {"a": [b"2"], "b": [b"1"]}
+    assert one.ok("POST", "/b/touch?lease=1ms", b"1") == b"1\n"
+    wait_until(lambda: other.ok("GET", "/a") == b"2\n1\n")
+
+
+@pytest.mark.parametrize("is_down_at_start", [False, True])
+def test_while_redis_is_down_the_reply_is_503(spawn, redis, one, is_down_at_start):
+    redis.kill()
+    wait_until(lambda: "reconnecting" in one.log)
+    if is_down_at_start:
+        one.restart()
+        assert "answering 503 until it is back" in one.log
+    for request in [("GET", "/"), ("POST", "/q", b"x"), ("POST", "/q/shift?wait=1h")]:
+        assert_unavailable(one.ask(*request), "Redis is unavailable", "nothing was changed")
+    redis.start()
+    assert_serves(one)
+    assert one.stop() == 0
+    assert one.log.count("\n") == 2, one.log
+
+
+def test_a_frozen_redis_is_a_503(spawn, redis):
+    server = Server(spawn, "--store", f"{redis.url}?socket_timeout=1")
+    redis.process.send_signal(signal.SIGSTOP)
+    assert_unavailable(server.ask("GET", "/"), "Timeout")
+    redis.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: server.ask("GET", "/").status == 200)
+
+
+def test_out_of_memory_nothing_is_added_but_work_goes_on(redis, one):
+    one.ok("POST", "/q", b"1\n2\n3\n4")
+    redis.client.config_set("maxmemory", 1)
+    for method in ("POST", "PUT"):
+        assert_unavailable(one.ask(method, "/q", b"x"), "out of memory", "nothing was changed")
+    assert one.ok("POST", "/q/shift") == b"1\n"
+    assert one.ok("POST", "/q/to/b?lease=1h") == b"2\n"
+    assert one.ok("POST", "/b/touch?lease=2h", b"2") == b"2\n"
+    assert one.ok("DELETE", "/q", b"3") == b"1\n"
+    assert contents(one) == {"b": [b"2"], "q": [b"4"]}
+    redis.client.config_set("maxmemory", 0)
+    assert one.ok("POST", "/q", b"x") == b"1\n"
+
+
+@pytest.mark.parametrize("path", ["/q/shift", "/q/shift?wait=1h"])
+@pytest.mark.parametrize("settings", ["", "?retry_on_timeout=true"])
+def test_a_call_whose_reply_is_lost_is_not_repeated(spawn, redis, path, settings):
+    with Proxy(redis.port) as proxy:
+        server = Server(spawn, "--store", f"redis://127.0.0.1:{proxy.port}{settings}")
+        server.ok("POST", "/q", b"1\n2\n3")
+        proxy.doomed = b"\r\ntake\r\n"
+        assert_unavailable(server.ask("POST", path), "may or may not have been done")
+        assert contents(server) == {"q": [b"2", b"3"]}
+
+
+def test_keys_stay_under_the_prefix_and_clearing_spares_all_others(spawn, redis, one):
+    ours = Server(spawn, "--store", redis.url, "--store-prefix", "l*:")
+    ours.ok("POST", "/q", b"1\n2")
+    ours.ok("POST", "/q/to/b?lease=1h")
+    assert {key[:3] for key in redis.client.keys("*")} == {b"l*:"}
+    one.ok("POST", "/q", b"theirs")
+    redis.client.mset({"q": "kept", "l*:note": "kept"})
+    assert ours.ok("DELETE", "/") == b"2\n"
+    assert redis.client.mget("q", "l*:note") == [b"kept", b"kept"]
+    assert contents(one) == {"q": [b"theirs"]}
+    assert sorted(redis.client.keys(r"l\*:*")) == [b"l*:format", b"l*:note", b"l*:position"]
+
+
+def test_a_newer_format_is_left_alone(redis, one):
+    one.ok("POST", "/q", b"x")
+    assert redis.client.set("lq:format", 2, get=True) == b"1"
+    assert_unavailable(one.ask("DELETE", "/"), "format 2")
+    assert_complaint(run("lq", "--store", redis.url, "0"), "lq", "format 2, and this lq reads 1")
+    assert redis.client.zrange("lq:queue:q", 0, -1) == [b"x"]
+
+
+# Never change these: users have such keys. Marks are MessagePack.
+FORMAT_1 = [
+    ("MSET", "lq:format", 1, "lq:position", 9),
+    ("SADD", "lq:queues", "a", "b"),
+    ("ZADD", "lq:queue:a", 2, b"\xff", 7, "back"),
+    ("HSET", "lq:marks:a", "back", b"\x91\x01"),
+    ("ZADD", "lq:queue:b", 5, "held", 8, "late", 9, "spent"),
+    ("HSET", "lq:marks:b", "held", b"\x94\x00\xa1a\x00\xa0", "late", b"\x94\x00\xa1a\x00\xa0"),
+    ("HSET", "lq:marks:b", "spent", b"\x94\x01\xa1a\x02\xa4dead"),
+    ("ZADD", "lq:leases", 10**14, "b\nheld", 10**12, "b\nlate", 10**12, "b\nspent"),
+]
+
+
+def test_keys_of_format_1_are_read(spawn, redis):
+    for command in FORMAT_1:
+        redis.client.execute_command(*command)
+    server = Server(spawn, "--store", redis.url)
+    expected = {"a": [b"\xff", b"back", b"late"], "b": [b"held"], "dead": [b"spent"]}
+    assert contents(server) == expected
+    assert server.ok("POST", "/b/touch?lease=1h", b"held") == b"held\n"
+    server.ok("POST", "/a/to/b?lease=1ms&tries=2&dead=dead", b"back")
+    wait_until(lambda: server.ok("GET", "/dead") == b"spent\nback\n")
+
+
+def test_a_password_works_and_is_never_shown(spawn):
+    redis = RedisServer(spawn, password=f"{SECRET}@/#")
+    url = f"redis://:{SECRET}%40%2F%23@127.0.0.1:{redis.port}/3"
+    server = Server(spawn, "-v", env={"LQ_STORE": url})
+    assert_serves(server)
+    assert list(redis.client.info("keyspace")) == ["db3"]
+    redis.kill()
+    reply = server.ask("GET", "/")
+    assert_unavailable(reply)
+    server.stop()
+    assert SECRET not in server.log + reply.body.decode()
+
+
+def test_a_redis_that_quotes_the_password_is_not_quoted(spawn):
+    redis = RedisServer(spawn, "--rename-command", "HELLO", "", "--rename-command", "AUTH", "")
+    server = Server(spawn, "--store", f"redis://:{SECRET}@127.0.0.1:{redis.port}")
+    reply = server.ask("GET", "/")
+    assert_unavailable(reply, "unknown command")
+    assert SECRET not in server.log + reply.body.decode()
+
+
+@pytest.mark.parametrize(
+    ("argument", "complaint"),
+    [
+        ("--store=redis://{address}", "refused our user or password"),
+        ("--store=redis://:{secret}@{address}", "refused our user or password"),
+        ("--store=redis://nobody:{secret}@{address}", "refused our user or password"),
+        ("--store=redis://:right@{address}/99", "DB index"),
+        ("--store=redis://:{secret}@{address}/jobs", "invalid --store"),
+        ("--store=redis://:{secret}/x@{address}", "invalid --store"),
+        ("--store=redis://:x@{address}/{secret}@{address}", "invalid --store"),
+        ("--store=redis://{address}#{secret}@{address}", "invalid --store"),
+        ("--store=redis://{address}?{secret}@{address}", "invalid --store"),
+        ("--store=redis://:[{secret}@{address}", "invalid --store"),
+        ("--store=redis://{address}?{secret}=1", "invalid --store"),
+        ("--store=http://:{secret}@{address}", "invalid --store"),
+        ("--store=unix://:{secret}@", "invalid --store"),
+        ("--stor=redis://:{secret}@{address}", "--store"),
+        ("redis://:{secret}@{address}", "--store"),
+    ],
+)
+def test_a_bad_url_is_one_line_without_the_password(spawn, argument, complaint):
+    redis = RedisServer(spawn, password="right")
+    argument = argument.format(secret=SECRET, address=f"127.0.0.1:{redis.port}")
+    result = run("lq", argument, *(["0"] if argument.startswith("--") else []))
+    assert_complaint(result, "lq", complaint)
+    assert SECRET not in result.stderr
+
+
+def test_a_unix_socket(spawn):
+    RedisServer(spawn, "--unixsocket", "r", password=SECRET)
+    assert_serves(Server(spawn, "--store", f"unix://:{SECRET}@{os.path.abspath('r')}"))
+
+
+def test_tls_needs_a_trusted_certificate(spawn):
+    made = run(
+        *(need("openssl"), "req", "-x509", "-nodes", "-subj", "/CN=redis", "-newkey", "ec"),
+        *("-pkeyopt", "ec_paramgen_curve:P-256", "-addext", "subjectAltName=IP:127.0.0.1"),
+        *("-out", "cert", "-keyout", "key"),
+    )
+    assert made.returncode == 0, made.stderr
+    port = str(free_port())
+    files = ("--tls-cert-file", "cert", "--tls-key-file", "key")
+    RedisServer(spawn, "--tls-port", port, *files, "--tls-auth-clients", "no")
+    url = f"rediss://127.0.0.1:{port}"
+    assert_serves(Server(spawn, "--store", f"{url}?ssl_ca_certs=cert"))
+    assert_unavailable(Server(spawn, "--store", url).ask("GET", "/"), "certificate verify failed")
+
+
+def test_a_million_lines(one):
+    lines = text(numbers(1_000_000))
+    assert one.ok("POST", "/q", lines) == b"1000000\n"
+    assert digest(one.ok("GET", "/q")) == digest(lines)
+    assert digest(one.ok("POST", "/q/shift?n=1000000")) == digest(lines)
+    assert one.ok("GET", "/") == b""

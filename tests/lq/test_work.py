@@ -1,0 +1,312 @@
+"""lq work, against a real server."""
+
+import os
+import signal
+import socket
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from common.cli import exits
+from lq.remote import Remote
+from tests.support.helpers import (
+    assert_complaint,
+    await_file,
+    finish,
+    outcome,
+    run,
+    sh,
+    touch,
+    wait_for_file,
+    wait_until,
+)
+from tests.support.lq_queues import contents, expire, numbers, text
+from tests.support.lq_server import Server
+from tests.support.terminal import CTRL_C, CTRL_Z, INTERACTIVE_BASH, Terminal, is_gone, is_stopped
+
+# Notes its pid in a file named after its line, and waits to be let go.
+HOLD = f'echo $$ >"$0.new"; mv "$0.new" "$0.pid"; echo "$0" >>runs; {await_file("go")}'
+
+
+@pytest.fixture
+def server(spawn):
+    return Server(spawn, "--data", "queues.db")
+
+
+@pytest.fixture
+def bash(isolation):
+    with closing(Terminal(*INTERACTIVE_BASH)) as terminal:
+        terminal.prompt()
+        yield terminal
+
+
+def work(server, *options, script=HOLD):
+    return "lq", "work", *options, f"{server.url}/q", "--", "sh", "-c", script
+
+
+def drain(server, *command, **options):
+    return run("lq", "work", "--drain", f"{server.url}/q", *command, **options)
+
+
+def pid_of(line):
+    wait_for_file(f"{line}.pid")
+    return int(Path(f"{line}.pid").read_text())
+
+
+def runs():
+    return sorted(Path("runs").read_text().split())
+
+
+def test_the_status_sends_a_line_to_done_or_failed(server):
+    server.ok("POST", "/q", b"true\nexit 3\nkill -9 $$\ncat\nexit 126")
+    assert outcome(drain(server, "sh", "-c", input="not for commands")) == (0, "", "")
+    assert contents(server) == {
+        "q.done": [b"true", b"cat"],
+        "q.failed": [b"exit 3", b"kill -9 $$", b"exit 126"],
+    }
+
+
+def test_the_line_replaces_every_pair_of_braces(server):
+    server.ok("POST", "/q", b"a {} b")
+    assert drain(server, "printf", "%s|", "<{}{}>", "{}", "z").stdout == "<a {} ba {} b>|a {} b|z|"
+
+
+@pytest.mark.parametrize("locale", ["C", "C.UTF-8"])
+def test_lines_are_text(server, locale):
+    lines = [b"$(touch x); '\"*", b" a  b ", b"-n", b"\xef\xbb\xbfbom", b"cr\r", b"\r", b"\xff\xe9"]
+    server.ok("POST", "/q", b"\r\n".join([b"", *lines, b""]))
+    result = drain(server, "printf", r"%s\n", env={"LC_ALL": locale})
+    assert (os.fsencode(result.stdout), result.stderr) == (text(lines), "")
+    assert contents(server) == {"q.done": lines}
+
+
+def test_an_odd_name_and_options_after_the_url(server):
+    server.ok("POST", "/a%20%2F%3F%FF", b"x")
+    url = f"127.0.0.1:{server.port}/a %2F%3F%FF/"
+    result = run("lq", "work", "-v", url, "--drain", "--tries=2", "--", "echo")
+    assert result.stdout == "x\n"
+    assert "lq: done: 'x'\n" in result.stderr
+    assert server.ok("GET", "/") == b"a /?\xff.done 1\n"
+
+
+def test_a_line_too_long_for_exec_fails_alone(server):
+    long = b"x" * 1024 * 1024
+    server.ok("POST", "/q", text([long, b"short"]))
+    result = drain(server, "echo")
+    assert_complaint(result, "lq", "too long", status=0)
+    assert contents(server) == {"q.done": [b"short"], "q.failed": [long]}
+
+
+def test_a_line_that_names_no_program_fails_alone(server):
+    server.ok("POST", "/q", b"no-such-command\ntrue")
+    assert_complaint(drain(server, "{}"), "lq", "not found", status=0)
+    assert contents(server) == {"q.done": [b"true"], "q.failed": [b"no-such-command"]}
+
+
+def test_a_broken_command_fails_no_line(server):
+    Path("job").write_text("#!/no/such/interpreter\n")
+    Path("job").chmod(0o755)
+    server.ok("POST", "/q", text(numbers(5)))
+    assert_complaint(drain(server, "-j3", "./job"), "lq", "no such interpreter", status=126)
+    assert server.ok("GET", "/") == b"q 5\n"
+
+
+def test_a_reader_that_left_fails_no_line(server):
+    server.ok("POST", "/q", text(numbers(5)))
+    result = sh('lq work --drain "$1/q" yes | head -1; echo $PIPESTATUS', server.url)
+    assert outcome(result) == (0, "0\n141\n", "")
+    assert server.ok("GET", "/") == b"q 5\n"
+
+
+def test_jobs_bounds_the_commands_and_the_leases(server, spawn):
+    server.ok("POST", "/q", text(numbers(5)))
+    worker = spawn(*work(server, "-j3", "--drain"))
+    assert not any(is_gone(pid_of(line)) for line in range(3))
+    assert server.ok("GET", "/") == b"q 2\nq.running 3\n"
+    touch("go")
+    assert outcome(finish(worker)) == (0, "", "")
+    assert server.ok("GET", "/") == b"q.done 5\n"
+
+
+def test_workers_share_a_queue(server, spawn):
+    server.ok("POST", "/q", text(numbers(90)))
+    workers = [spawn(*work(server, "-j4", "--drain", script="echo $0")) for _ in range(3)]
+    printed = "".join(finish(worker).stdout for worker in workers)
+    assert sorted(printed.encode().split(), key=int) == numbers(90)
+    assert server.ok("GET", "/") == b"q.done 90\n"
+
+
+def test_without_drain_it_waits_for_more(server, spawn):
+    worker = spawn(*work(server, script="echo $0"))
+    for line in (b"a\n", b"b\n"):
+        server.ok("POST", "/q", line)
+        assert worker.stdout.readline() == line
+        wait_until(lambda line=line: server.ok("GET", "/q.done", line))
+    worker.terminate()
+    assert outcome(finish(worker)) == (143, "", "")
+
+
+def test_drain_waits_for_the_lines_of_others(server, spawn):
+    server.ok("POST", "/q", b"theirs\nours")
+    server.ok("POST", "/q/to/q.running?lease=1h")
+    worker = spawn(*work(server, "--drain", script="echo $0"))
+    wait_until(lambda: server.ok("GET", "/q.done"))
+    expire(server, "q.running", b"theirs")
+    assert outcome(finish(worker)) == (0, "ours\ntheirs\n", "")
+
+
+def test_leases_are_renewed(server, spawn):
+    server.ok("POST", "/q", b"x")
+    worker = spawn(*work(server, "--drain", "--lease=2s"))
+    pid_of("x")
+    assert server.ok("POST", "/q/shift?wait=2.5s") == b""
+    touch("go")
+    assert outcome(finish(worker)) == (0, "", "")
+    assert contents(server) == {"q.done": [b"x"]}
+
+
+def test_a_lost_lease_is_reported(server, spawn):
+    server.ok("POST", "/q", b"x")
+    worker = spawn(*work(server, "--drain"))
+    pid_of("x")
+    server.ok("DELETE", "/q.running")
+    touch("go")
+    assert_complaint(finish(worker), "lq", "no longer ours", status=0)
+    assert contents(server) == {}
+
+
+def test_the_line_of_a_killed_worker_returns_until_its_tries_are_spent(server):
+    server.ok("POST", "/q", b"x")
+    for home in ("q", "q.failed"):
+        result = run(*work(server, "--lease=1h", "--tries=2", script="kill -9 $PPID"))
+        assert result.returncode == -signal.SIGKILL
+        expire(server, "q.running", b"x")
+        assert contents(server) == {home: [b"x"]}
+
+
+def test_the_token_is_sent(spawn):
+    server = Server(spawn, env={"LQ_TOKEN": "secret"})
+    Path("token").write_text("secret\n")
+    assert_complaint(drain(server, "echo"), "lq", "LQ_TOKEN")
+    assert_complaint(drain(server, "echo", env={"LQ_TOKEN": "wrong"}), "lq", "401")
+    for options, token in [((), "secret"), (("--token-file", "token"), "wrong")]:
+        server.ok("POST", "/q", b"x", {"Authorization": "Bearer secret"})
+        assert outcome(drain(server, *options, "echo", env={"LQ_TOKEN": token})) == (0, "x\n", "")
+
+
+def test_a_server_that_never_answered_is_given_up():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        result = run("lq", "work", f"127.0.0.1:{unheard.getsockname()[1]}/q", "true")
+    assert_complaint(result, "lq", "Connection refused")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_restart_of_the_server_is_ridden_out(server, spawn, number):
+    server.ok("POST", "/q", b"a\nb")
+    worker = spawn(*work(server, "--drain", "--lease=1h"))
+    pid_of("a")
+    server.stop(number)
+    touch("go")
+    assert b"still trying" in worker.stderr.readline()
+    server.start()
+    assert outcome(finish(worker)) == (0, "", "")
+    assert runs() == ["a", "b"]
+    assert contents(server) == {"q.done": [b"a", b"b"]}
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGINT, -2)]
+)
+def test_a_signal_gives_the_lines_back(server, spawn, number, status):
+    server.ok("POST", "/q", b"a\nb")
+    worker = spawn(*work(server, "-j3", script=f"trap 'echo heard; exit 0' {number:d}; {HOLD}"))
+    pids = pid_of("a"), pid_of("b")
+    worker.send_signal(number)
+    assert outcome(finish(worker))[:2] == (status, "heard\nheard\n")
+    assert all(map(is_gone, pids))
+    assert server.ok("GET", "/") == b"q 2\n"
+
+
+def test_kill_reaches_a_descendant_that_term_orphaned(server, spawn):
+    server.ok("POST", "/q", b"x")
+    worker = spawn(*work(server, script=f"setsid sh -c '{HOLD}' $0 & wait"))
+    pid = pid_of("x")
+    worker.terminate()
+    assert outcome(finish(worker)) == (143, "", "")
+    assert is_gone(pid)
+    assert contents(server) == {"q": [b"x"]}
+
+
+def test_term_ends_it_while_the_server_is_away(server, spawn):
+    server.ok("POST", "/q", b"x")
+    worker = spawn(*work(server))
+    pid_of("x")
+    server.kill()
+    worker.terminate()
+    assert_complaint(finish(worker), "lq", "when their leases expire", status=143)
+
+
+def test_a_terminal_shows_live_counts_below_the_output(server, bash):
+    server.ok("POST", "/q", b"a\nb\nc")
+    script = f'{HOLD}; echo "line $0"; [ $0 != b ]'
+    bash.type(f"lq work --drain {server.url}/q sh -c '{script}'")
+    bash.expect("2 waiting, 1 running, 0 done, 0 failed")
+    touch("go")
+    for line in "abc":
+        bash.expect(f"\r\x1b[Kline {line}\r\n")
+    bash.expect("0 waiting, 0 running, 2 done, 1 failed\r\n")
+    assert bash.status() == 0
+
+
+def test_a_terminal_costs_no_descriptor_for_each_line(server, bash):
+    server.ok("POST", "/q", text(numbers(50)))
+    shown = bash.run(f"(ulimit -n 40; lq work --drain {server.url}/q echo)")
+    assert "50 done" in shown
+
+
+def test_no_counts_are_drawn_from_the_background(server, bash):
+    server.ok("POST", "/q", b"x")
+    bash.type(f"lq work --drain {server.url}/q echo & wait; echo over")
+    shown = bash.expect("over")
+    assert "x\r\n" in shown
+    assert "\x1b[K" not in shown
+
+
+@pytest.mark.parametrize("first", [":", "read -r _ </dev/tty"], ids=["plain", "holds the terminal"])
+def test_ctrl_c_gives_the_lines_back(server, bash, first):
+    server.ok("POST", "/q", b"a\nb")
+    bash.type(f"lq work -j2 {server.url}/q sh -c '[ $0 = b ] || {first}; {HOLD}'")
+    pid_of("b")
+    if first != ":":
+        bash.type("an answer")
+    pids = pid_of("a"), pid_of("b")
+    bash.press(CTRL_C)
+    bash.expect("2 waiting, 0 running, 0 done, 0 failed\r\n")
+    assert bash.status() == 130
+    assert all(map(is_gone, pids))
+
+
+def test_ctrl_z_stops_every_command_and_fg_resumes_them(server, bash):
+    server.ok("POST", "/q", b"a\nb")
+    # Blocked in one process: a shell stopped in the middle of a vfork never shows as stopped.
+    os.mkfifo("gate")
+    script = "echo $$ >$0.new; mv $0.new $0.pid; exec cat gate"
+    bash.type(f"lq work -j2 --drain {server.url}/q sh -c '{script}'")
+    with open("gate", "wb"):
+        pids = pid_of("a"), pid_of("b")
+        wait_until(lambda: all(os.path.exists(f"/proc/{pid}/fd/3") for pid in pids))
+        bash.press(CTRL_Z)
+        bash.expect("Stopped")
+        bash.prompt()
+        wait_until(lambda: all(map(is_stopped, pids)))
+        bash.type("fg")
+    bash.expect("2 done")
+    assert bash.status() == 0
+
+
+@pytest.mark.parametrize("url", ["8080/q", "http:/localhost:8080/q"])
+def test_a_slip_in_the_url_is_not_taken_for_a_host(url):
+    with pytest.raises(exits.Failure, match="invalid URL"):
+        Remote(url, b"")

@@ -1,0 +1,99 @@
+"""The cases under fixtures/, and the runner's own verdicts."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import outcome, run
+from tests.support.sandbox import TRACEBACK, read_proc
+
+TESTS = Path(__file__).parents[1]
+CASES = sorted(TESTS.glob("fixtures/*/*"))
+SHELL = "#!/bin/sh\n"
+
+
+def run_case(directory, **env):
+    # Through a file, as a report may quote a traceback, which `run` refuses.
+    with open("report", "w+") as report:
+        result = run(sys.executable, TESTS / "run_fixture.py", directory, stderr=report, env=env)
+        report.seek(0)
+        result.stderr = report.read()
+    return result
+
+
+def make_case(tool, files):
+    directory = Path(tool, "case")
+    directory.mkdir(parents=True)
+    for name, text in files.items():
+        (directory / name).write_text(text)
+        if text.startswith(SHELL):
+            (directory / name).chmod(0o755)
+    return directory
+
+
+@pytest.mark.fixture
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.parent.name}/{case.name}")
+def test_case(case):
+    result = run_case(case)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("tool", "files"),
+    [
+        ("cat", {"stdin": "a\r\nb", "expected-stdout": "a\r\nb"}),
+        ("printf", {"args": "[%s]\na b\n\n", "expected-stdout": "[a b][]"}),
+        ("echo", {"run": SHELL + '"$BIN" a b', "expected-stdout-contains": "b\na\n"}),
+        ("sh", {"args": "-c\nkill $$\n", "expected-exit": "143\n"}),
+        ("sh", {"args": '-c\nls -A; ls -A "$XDG_RUNTIME_DIR"\n', "expected-stdout": ""}),
+        ("printenv", {"args": "RETRY_MAX\n", "expected-exit": "1\n"}),
+        ("stack", {"args": "echo\nhi\n", "expected-stdout": "hi\n"}),
+    ],
+)
+def test_runner_passes_in_silence_and_tidies_up(tool, files):
+    assert outcome(run_case(make_case(tool, files), RETRY_MAX="1")) == (0, "", "")
+    assert os.listdir(os.environ["TMPDIR"]) == []
+
+
+@pytest.mark.parametrize(
+    ("tool", "files", "reason"),
+    [
+        ("true", {"expected-stduot": ""}, "unknown file: expected-stduot"),
+        ("false", {}, "exit status 1, expected 0"),
+        ("true", {"expected-exit": "one"}, "not a number"),
+        ("echo", {"expected-stdout": ""}, "stdout differs"),
+        ("echo", {"args": "a\n", "expected-stdout-contains": "a\nb\n"}, "stdout lacks 'b'"),
+        ("echo", {"args": "a\n", "expected-stderr-contains": "a\n"}, "stderr lacks 'a'"),
+        ("true", {"expected-stderr-contains": "\n"}, "is empty"),
+        ("sh", {"args": f"-c\necho '{TRACEBACK}' >&2\n"}, "a traceback"),
+        ("true", {"run": "not executable"}, "Permission denied"),
+        ("no-such-tool", {}, "not on PATH"),
+        ("stack", {}, "needs args or run"),
+        ("stack", {"run": SHELL + '[ -z "$RUNUTILS_FUSE" ]'}, "with RUNUTILS_FUSE=0"),
+        ("stack", {"run": SHELL + '[ -n "$RUNUTILS_FUSE" ]'}, "exit status 1"),
+    ],
+)
+def test_runner_refuses(tool, files, reason):
+    result = run_case(make_case(tool, files))
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"FAIL {tool}/case\n")
+    assert reason in result.stderr
+
+
+def test_runner_ends_a_case_that_hangs():
+    result = run_case(make_case("sleep", {"args": "600\n"}), FIXTURE_TIME_LIMIT="1")
+    assert result.returncode == 1
+    assert "timed out" in result.stderr
+
+
+def test_runner_ends_and_reports_a_process_left_behind(tmp_path):
+    # A subshell, as a process in the middle of exec shows no environment.
+    script = SHELL + 'mkfifo never; (read -r _ <never) & echo $! >"$PID_FILE"'
+    case = make_case("true", {"run": script})
+    result = run_case(case, FIXTURE_GRACE="0", PID_FILE=str(tmp_path / "pid"))
+    pid = int(Path("pid").read_text())
+    assert result.returncode == 1
+    assert f"left a process behind: {pid}" in result.stderr
+    assert read_proc(pid, "cmdline") == b""

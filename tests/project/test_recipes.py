@@ -1,0 +1,342 @@
+"""The recipes, the help texts' examples and the README's stack, each run as it is written."""
+
+import os
+import re
+import sys
+import threading
+import time
+from collections import Counter, defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+from tests.support.helpers import (
+    assert_complaint,
+    await_file,
+    blocks,
+    finish,
+    free_port,
+    need,
+    outcome,
+    run,
+    sh,
+    times_run,
+    touch,
+    wait_for_file,
+    wait_until,
+)
+from tests.support.lq_server import Server
+
+pytest_plugins = ["tests.support.sqlock_plugin"]
+
+ROOT = Path(__file__).resolve().parents[2]
+PREAMBLE, *SECTIONS = (ROOT / "docs/recipes.md").read_text().split("\n## ")
+RECIPES = dict(section.split("\n", 1) for section in SECTIONS)
+HELP_TEXTS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("*/*help.txt"))
+SILENT_SUCCESS = (0, "", "")
+HOUR = 3600
+# Enough that a page takes many writes, and so can be torn.
+LINES = 5000
+
+
+def block_in(text):
+    (block,) = re.findall(r"^```\w+\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
+    return block
+
+
+def name_of_test(heading):
+    return "test_" + re.sub(r"\W+", "_", heading.lower())
+
+
+@pytest.fixture
+def recipe(request):
+    """The block under the heading that the test is named after."""
+    texts = {name_of_test(heading): text for heading, text in RECIPES.items()}
+    return block_in(texts[request.node.originalname])
+
+
+@pytest.fixture(autouse=True)
+def home(isolation):
+    """Keep to the test's directory and servers, and out of the developer's tmux or screen."""
+    os.environ.update(HOME=os.getcwd(), no_proxy="127.0.0.1,localhost")
+    for name in "TMUX", "STY":
+        os.environ.pop(name, None)
+
+
+def page(name):
+    return f"{name}\n" * LINES
+
+
+class Pages(BaseHTTPRequestHandler):
+    """Serve any page, once the faults that the test has lined up for it are spent."""
+
+    def do_GET(self):
+        name = self.path.lstrip("/")
+        self.server.requests.append(name)
+        self.server.times.append(time.monotonic())
+        faults = self.server.faults[name]
+        fault = faults.pop(0) if faults else None
+        if fault == "hang":
+            self.rfile.read()
+        elif fault == "error":
+            self.send_error(503)
+        else:
+            body = page(name).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+
+class Site(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Pages)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.times, self.faults = [], [], defaultdict(list)
+
+    def list_pages(self, count):
+        """Write urls.txt, and return the pages' names."""
+        names = [f"page{number:02}" for number in range(count)]
+        Path("urls.txt").write_text("".join(f"{self.url}/{name}\n" for name in names))
+        return names
+
+
+@pytest.fixture
+def site(home):
+    need("curl")
+    with Site() as site:
+        os.environ["SITE"] = site.url
+        threading.Thread(target=site.serve_forever, args=[0.02]).start()
+        yield site
+        site.shutdown()
+
+
+def stand_in(name, code):
+    Path(name).write_text(f"#!/bin/sh\n{code}\n")
+    os.chmod(name, 0o755)
+
+
+def age(pattern, seconds):
+    """Let time pass for the one state file that matches."""
+    (path,) = Path().glob(pattern)
+    then = path.stat().st_mtime - seconds
+    os.utime(path, (then, then))
+
+
+def as_cron(line, *variables):
+    """The argv by which cron runs a line, below the page's PATH and these variables of ours."""
+    home = Path.cwd()
+    (home / ".local").mkdir(exist_ok=True)
+    (home / ".local/bin").symlink_to(Path(sys.executable).parent)
+    *_, command = line.strip().split(maxsplit=5)
+    # cron ends the command at a bare %, and takes the backslash off any other.
+    command = re.split(r"(?<!\\)%", command)[0].replace(r"\%", "%")
+    marks = [name for name in os.environ if name.startswith("TEST_MARK_")]
+    return (
+        *("env", "-i", f"HOME={home}", "LOGNAME=me", "SHELL=/bin/sh", "PATH=/usr/bin:/bin"),
+        block_in(PREAMBLE).strip().replace("/home/me", str(home)),
+        *(f"{name}={os.environ[name]}" for name in (*marks, *variables)),
+        *("/bin/sh", "-c", command),
+    )
+
+
+@pytest.mark.parametrize("heading", RECIPES)
+def test_recipe_has_a_test(heading):
+    assert name_of_test(heading) in globals()
+
+
+def test_parallel_fetch_with_retry_and_cache(recipe, site):
+    names = site.list_pages(10)
+    site.faults.update(page01=["error", "error"], page02=["cut"])
+    fetched, cached = sh(recipe), sh(recipe)
+    for result in fetched, cached:
+        assert result.returncode == 0
+        assert blocks(result.stdout.splitlines()) == [(name, LINES) for name in names]
+    assert cached.stderr == ""
+    assert Counter(site.requests) == dict.fromkeys(names, 1) | {"page01": 3, "page02": 2}
+
+
+@pytest.mark.parametrize(
+    ("flaky_run", "expected", "runs"),
+    [(4, (7, "run 4\n", "noise\n"), 4), (51, SILENT_SUCCESS, 50)],
+)
+def test_flake_hunting(recipe, flaky_run, expected, runs):
+    report = 'echo >>runs; echo "run $RETRY_ATTEMPT"; echo noise >&2'
+    stand_in("test.sh", f"{report}; [ $RETRY_ATTEMPT != {flaky_run} ] || exit 7")
+    assert outcome(sh(recipe)) == expected
+    assert times_run() == runs
+
+
+def test_an_hourly_alert_from_a_minutely_cron(recipe):
+    stand_in("check.sh", "echo >>runs; [ ! -e broken ]")
+    stand_in("alert.sh", "echo alert")
+    job = as_cron(recipe)
+    stamp = ".local/state/ratelimit/" + "?" * 64
+    assert outcome(run(*job)) == SILENT_SUCCESS
+    touch("broken")
+    assert outcome(run(*job)) == (0, "alert\n", "")
+    age(stamp, 0.9 * HOUR)
+    assert outcome(run(*job)) == SILENT_SUCCESS
+    age(stamp, 0.2 * HOUR)
+    assert outcome(run(*job)) == (0, "alert\n", "")
+    assert times_run() == 4
+
+
+def test_labelled_blocks_from_parallel_workers(recipe):
+    hosts = ["db", "mail", "web"]
+    Path("hosts.txt").write_text("\n".join(hosts) + "\n")
+    meet_the_others = "; ".join(['touch "$1"', *map(await_file, hosts)])
+    stand_in("upgrade.sh", f'echo "begin $1"; {meet_the_others}; echo "oops $1" >&2; echo "end $1"')
+    result = sh(recipe)
+    assert result.returncode == 0
+    lines = result.stdout.splitlines()
+    assert blocks(line.split("\t")[0] for line in lines) == [(host, 3) for host in hosts]
+    words = "begin", "end", "oops"
+    assert sorted(lines) == [f"{host}\t{word} {host}" for host in hosts for word in words]
+
+
+def test_priming_a_cache(recipe, site):
+    prime, read = recipe.splitlines()
+    assert sh(read).returncode == 125
+    assert site.requests == []
+    for primed in 1, 2:
+        assert outcome(sh(recipe)) == (0, page("report"), "")
+        assert len(site.requests) == primed
+    site.faults["report"] = ["error"]
+    assert sh(prime).returncode == 22
+    assert outcome(sh(read)) == (0, page("report"), "")
+    assert len(site.requests) == 3
+
+
+def test_polling_until_a_service_is_up(recipe, site):
+    site.faults["health"] = ["error", "error"]
+    stand_in("migrate.sh", 'curl -fsS "$SITE/migrated"')
+    assert outcome(sh(recipe)) == (0, page("migrated"), "")
+    assert site.requests == ["health"] * 3 + ["migrated"]
+
+
+def test_a_rate_limited_fan_out(recipe, site):
+    names = site.list_pages(11)
+    began = time.monotonic()
+    result = sh(recipe)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert sorted(site.requests) == names
+    # A busy machine can only make a request later. The slack is for coarse file times.
+    for earlier, arrived in enumerate(sorted(site.times)):
+        assert arrived - began > earlier // 5 - 0.05
+
+
+@pytest.mark.parametrize(
+    ("hangs", "expected", "least_seconds"),
+    [(1, (0, page("status")), 2), (99, (124, ""), 8)],
+    ids=["one hang", "every attempt hangs"],
+)
+def test_attempt_against_total_timeout(recipe, site, hangs, expected, least_seconds):
+    site.faults["status"] = ["hang"] * hangs
+    began = time.monotonic()
+    result = sh(recipe)
+    assert (result.returncode, result.stdout) == expected
+    assert time.monotonic() - began >= least_seconds
+    assert len(site.requests) >= 2
+
+
+def test_stall_escalation(recipe):
+    traps = "trap 'echo INT' INT; trap 'echo TERM' TERM"
+    stand_in("sync.sh", f"{traps}; echo progress; while :; do sleep 1; done")
+    result = sh(recipe)
+    assert (result.returncode, result.stdout) == (137, "progress\nINT\nTERM\n")
+    complaint, tree = result.stderr.split("\n", 1)
+    assert complaint.startswith("watchdog: ")
+    assert "sync.sh" in tree
+
+
+def test_a_cron_job_that_never_overlaps(recipe, spawn):
+    stand_in("backup.sh", f"echo >>runs; {await_file('go')}; echo copied")
+    job = as_cron(recipe)
+    first = spawn(*job)
+    wait_for_file("runs")
+    assert outcome(run(*job)) == SILENT_SUCCESS
+    age(".local/state/once/*.holder", 7 * HOUR)
+    assert_complaint(run(*job), "once")
+    assert times_run() == 1
+
+    touch("go")
+    assert outcome(finish(first)) == SILENT_SUCCESS
+    assert outcome(run(*job)) == SILENT_SUCCESS
+    logs = Path().glob("backup-????-??-??.log")
+    assert "".join(log.read_text() for log in logs) == "copied\n" * 2
+
+
+@pytest.mark.parametrize(("errors", "status", "logs"), [(1, 0, 0), (3, 22, 1)])
+def test_a_download_queue(recipe, site, errors, status, logs):
+    first, shaky, last = site.list_pages(3)
+    site.faults[shaky] = ["error"] * errors
+    assert outcome(sh(recipe)) == (status, "", "")
+    assert site.requests == [first, *[shaky] * min(errors + 1, 3), last]
+    saved = [first, last] if status else [first, shaky, last]
+    assert {path.name: path.read_text() for path in Path().glob("page*")} == {
+        name: page(name) for name in saved
+    }
+    assert len(list(Path(".downloads").glob(",*"))) == logs
+
+
+@pytest.mark.parametrize("lock_server", ["postgres"], indirect=True)
+def test_a_nightly_job_on_five_hosts(recipe, lock_server, spawn):
+    stand_in("import.sh", f"echo >>runs; {await_file('go')}")
+    job = as_cron(recipe, "SQLOCK_URL", "SQLOCK_CLIENT")
+    punctual = [spawn(*job) for _ in range(4)]
+    wait_until(lambda: sum(host.poll() is not None for host in punctual) >= 3)
+    touch("go")
+    assert [outcome(finish(host)) for host in punctual] == [SILENT_SUCCESS] * 4
+    assert outcome(run(*job)) == SILENT_SUCCESS
+    assert times_run() == 1
+
+    lock_server.sql(f"UPDATE sqlock_runs SET started_us = started_us - {24 * HOUR * 10**6}")
+    assert outcome(run(*job)) == SILENT_SUCCESS
+    assert times_run() == 2
+
+
+def test_a_crawl_shared_by_several_workers(recipe, site, spawn):
+    os.environ["LQ"] = Server(spawn).url
+    dead, *alive = site.list_pages(16)
+    site.faults[dead] = ["error"] * 3
+    fill, work, list_failures = recipe.splitlines()
+    assert outcome(sh(fill)) == (0, "16\n", "")
+    machines = ["one", "two", "three"]
+    for machine in machines:
+        os.mkdir(machine)
+    workers = [spawn("bash", "-c", work, cwd=machine) for machine in machines]
+    assert [finish(worker).returncode for worker in workers] == [0, 0, 0]
+    saved = sorted((path.name, path.read_text()) for path in Path().glob("*/page*"))
+    assert saved == [(name, page(name)) for name in alive]
+    assert Counter(site.requests) == dict.fromkeys(alive, 1) | {dead: 3}
+    assert outcome(sh(list_failures)) == (0, f"{site.url}/{dead}\n", "")
+
+
+@pytest.mark.parametrize("help_text", HELP_TEXTS)
+def test_examples_in_the_help(help_text):
+    """The isolation fixture fails this if an example leaves a process running."""
+    section = re.search(r"^Examples:\n((?:  .*\n)+)", (ROOT / help_text).read_text(), re.MULTILINE)
+    examples = dedent(section[1]).replace("8080", str(free_port()))
+    if "curl" in examples:
+        need("curl")
+    result = sh(f"set -e -o pipefail\n{examples}")
+    assert result.returncode == 0, result.stderr
+    # lq says where it listens, and one of prefix's examples writes to stderr on purpose.
+    expected = re.compile(r"lq: listening on .*|STDERR\| \S+\terr")
+    assert [line for line in result.stderr.splitlines() if not expected.fullmatch(line)] == []
+
+
+def test_stack_in_the_readme(site):
+    readme = (ROOT / "README.md").read_text()
+    stack = re.search(r"^(spew memoize .*)https://\S+", readme, re.MULTILINE)[1] + "$SITE/index"
+    site.faults["index"] = ["error"]
+    fetched = sh(stack)
+    assert fetched.returncode == 0
+    assert [line.split("\t")[1] for line in fetched.stdout.splitlines()] == ["index"] * LINES
+    assert outcome(sh(stack)) == (0, fetched.stdout, "")
+    assert site.requests == ["index"] * 2

@@ -1,0 +1,174 @@
+"""What sqlock promises on every back end."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from tests.support.helpers import (
+    assert_complaint,
+    finish,
+    outcome,
+    run,
+    times_run,
+    touch,
+    wait_until,
+)
+from tests.support.sqlock_holders import (
+    BUSY,
+    SQLOCK,
+    Holder,
+    assert_busy,
+    assert_runs,
+    read_pid,
+    sqlock,
+    start_waiter,
+)
+from tests.support.terminal import is_gone
+
+pytest_plugins = ["tests.support.sqlock_plugin"]
+pytestmark = pytest.mark.usefixtures("every_back_end")
+
+
+def test_streams_and_status_pass_through():
+    result = sqlock("sh", "-c", "cat; echo err >&2; exit 7", input="in")
+    assert outcome(result) == (7, "in", "err\n")
+
+
+def test_the_lock_is_free_however_the_command_ends():
+    assert sqlock("false").returncode == 1
+    assert sqlock("sh", "-c", "kill -KILL $$").returncode == 137
+    assert sqlock("no-such-command").returncode == 127
+    assert_runs()
+
+
+def test_each_mode_when_busy(spawn):
+    holder = Holder(spawn)
+    assert "another session" not in assert_busy()
+    assert outcome(sqlock("-s", "echo", "ran")) == (0, "", "")
+    assert outcome(sqlock("-s", "-E9", "echo", "ran")) == (9, "", "")
+    assert_complaint(sqlock("-E9", "true"), "sqlock", BUSY, 9)
+    assert_complaint(sqlock("-t1.2s", "true"), "sqlock", "timed out after 1.2s", 124)
+    waiter = start_waiter(spawn, "test", "-e", "go")
+    holder.release()
+    assert finish(waiter).returncode == 0
+
+
+def test_labels_are_only_text_and_all_of_it_counts(spawn):
+    label = 'o\'clock "é" \\ ; -- /../\n\udcff' + "x" * 300
+    holder = Holder(spawn, "-l", label)
+    assert_busy("-l", label)
+    assert_runs("-l", label + "x")
+    assert_runs("-l", label.replace("o", "O"))
+    holder.release()
+
+
+def test_thirty_that_wait_run_one_at_a_time(spawn):
+    script = "mkdir inside && echo >>runs && sleep 0.01 && rmdir inside"
+    argv = [*SQLOCK, "-w", "--connect-timeout=1m", "sh", "-c", script]
+    contenders = [spawn(*argv) for _ in range(30)]
+    assert {outcome(finish(contender)) for contender in contenders} == {(0, "", "")}
+    assert times_run() == 30
+
+
+def test_of_thirty_at_once_one_runs_in_an_interval(spawn):
+    argv = [*SQLOCK, "-s", "-i1h", "--connect-timeout=1m", "sh", "-c", "echo >>runs"]
+    contenders = [spawn(*argv) for _ in range(30)]
+    assert {outcome(finish(contender)) for contender in contenders} == {(0, "", "")}
+    assert times_run() == 1
+
+
+def test_hold_outlasts_the_command_until_sqlock_is_told_to_end(spawn):
+    holder = Holder(spawn, "--hold=1h")
+    touch("go")
+    wait_until(lambda: is_gone(holder.command))
+    assert_busy()
+    holder.process.terminate()
+    finish(holder.process)
+    assert_runs()
+
+
+def test_interval_counts_only_a_success_of_the_same_key():
+    assert sqlock("-i1h", "false").returncode == 1
+    assert_runs("-i1h")
+    assert "a successful run that started" in assert_busy("-i1h")
+    assert_runs("-i1h", "-l", "other")
+    assert_runs("-i1ms")
+    assert_runs()
+
+
+def test_waiting_sits_out_the_interval():
+    before = time.monotonic()
+    assert_runs("-i1s")
+    assert_runs("-i1s", "-w")
+    assert time.monotonic() - before > 0.95
+
+
+def test_a_waiter_sees_the_success_that_it_waited_for(spawn):
+    holder = Holder(spawn, "-i1h")
+    waiter = start_waiter(spawn, "-i1h", "echo", "ran")
+    holder.release()
+    assert b"a successful run" in waiter.stderr.readline()
+    waiter.terminate()
+    assert finish(waiter).stdout == ""
+
+
+def test_a_waiter_that_is_killed_never_runs(spawn):
+    holder = Holder(spawn)
+    waiter = start_waiter(spawn, "echo", "ran")
+    waiter.kill()
+    assert finish(waiter).stdout == ""
+    holder.release()
+    assert_runs("-w")
+
+
+def test_a_daemon_survives_and_does_not_keep_the_lock():
+    script = "sh -c 'echo $$ >daemon; exec sleep 600' >/dev/null 2>&1 &"
+    assert outcome(sqlock("sh", "-c", script)) == (0, "", "")
+    daemon = read_pid("daemon")
+    assert_runs()
+    assert not is_gone(daemon)
+    os.kill(daemon, signal.SIGKILL)
+
+
+def test_the_lock_is_kept_while_the_command_handles_a_signal(spawn):
+    holder = Holder(spawn, first="trap 'echo $$ >trapped' INT")
+    os.killpg(holder.process.pid, signal.SIGINT)
+    read_pid("trapped")
+    assert_busy()
+    holder.release()
+
+
+def test_the_command_gets_no_variable_of_ours():
+    assert sorted(sqlock("env", "-0").stdout.split("\0")) == sorted(
+        run("env", "-0").stdout.split("\0")
+    )
+
+
+def test_sqlock_killed_keeps_the_lock_as_long_as_the_command_runs(spawn):
+    holder = Holder(spawn)
+    holder.process.kill()
+    holder.process.wait()
+    assert_busy()
+    assert not is_gone(holder.command)
+    touch("go")
+    assert_runs("-w")
+
+
+def test_the_keeper_killed_ends_the_command(spawn):
+    holder = Holder(spawn)
+    os.kill(holder.keeper, signal.SIGKILL)
+    holder.assert_lost("its keeper process was killed")
+    assert_runs("-w")
+
+
+@pytest.mark.parametrize("options", [[], ["--foreground"]], ids=["group", "foreground"])
+def test_both_killed_ends_the_command(spawn, options):
+    holder = Holder(spawn, *options, first="trap '' TERM HUP")
+    # Stopped first, so that it cannot be sqlock that ends the command.
+    holder.process.send_signal(signal.SIGSTOP)
+    os.kill(holder.keeper, signal.SIGKILL)
+    holder.process.kill()
+    wait_until(lambda: is_gone(holder.command))
+    assert_runs("-w")

@@ -1,0 +1,1 @@
+"""What the tests share. The fixture runner imports this package, so it stays empty."""

@@ -1,0 +1,96 @@
+"""A real Redis on loopback, and a proxy. RUNUTILS_REDIS_SERVER may name another, such as Valkey."""
+
+import os
+import socket
+import socketserver
+import threading
+from contextlib import suppress
+from pathlib import Path
+from select import select
+
+from redis import Redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.support.helpers import PATIENCE, free_port, need, wait_until
+
+
+class RedisServer:
+    """Ready on return, with its files in the current directory. `client` is the test's own."""
+
+    def __init__(self, spawn, *options, password=None):
+        self._spawn, self._password = spawn, password
+        self._options = (*options, *(("--requirepass", password) if password else ()))
+        # Another process may take the port first.
+        assert any(self._starts_on(free_port()) for _ in range(3)), self._log()
+
+    def start(self):
+        """Start it again, on the same port, after `kill`."""
+        assert self._starts_on(self.port), self._log()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait(PATIENCE)
+
+    def _starts_on(self, port):
+        self.port, self.url = port, f"redis://127.0.0.1:{port}"
+        program = need(os.environ.get("RUNUTILS_REDIS_SERVER") or "redis-server")
+        basics = ("--bind", "127.0.0.1", "--port", str(port), "--save", "")
+        with open("redis.log", "w") as log:
+            self.process = self._spawn(program, *basics, *self._options, stdout=log, stderr=log)
+        wait_until(lambda: self.process.poll() is not None or "Ready to accept" in self._log())
+        self.client = Redis(
+            "127.0.0.1",
+            port,
+            password=self._password,
+            protocol=2,
+            socket_timeout=PATIENCE,
+            retry=Retry(NoBackoff(), 0),
+        )
+        return self.process.poll() is None
+
+    def _log(self):
+        return Path("redis.log").read_text()
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    """Passes connections to these ports in turn, skipping the dead, within a `with`.
+
+    The next request that holds `doomed` arrives, but its connection is cut in place of the reply.
+    """
+
+    daemon_threads = True
+
+    def __init__(self, *ports):
+        super().__init__(("127.0.0.1", 0), None)
+        self.port = self.server_address[1]
+        self.doomed = None
+        self.ports_used = set()
+        self._ports = list(ports)
+        self._turn = threading.Lock()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_error):
+        self.shutdown()
+        self.server_close()
+
+    def finish_request(self, request, _address):
+        with self._turn:
+            self._ports = ports = [*self._ports[1:], self._ports[0]]
+        for port in ports:
+            with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)) as server:
+                self.ports_used.add(port)
+                with suppress(ConnectionError):
+                    self._relay(request, server)
+                return
+
+    def _relay(self, client, server):
+        is_doomed = False
+        while True:
+            source = select([client, server], [], [])[0][0]
+            data = source.recv(65536)
+            if not data or (is_doomed and source is server):
+                return
+            if source is client and self.doomed and self.doomed in data:
+                is_doomed, self.doomed = True, None
+            (server if source is client else client).sendall(data)

@@ -1,0 +1,67 @@
+import time
+from collections import Counter
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import await_file, finish, outcome, run, sh, touch, wait_for_file
+
+
+def test_lines_appear_as_they_come_and_only_whole(spawn):
+    script = f"printf 'one\\ntw'; {await_file('go')}; echo o"
+    prefix = spawn("prefix", "-p", "a", "sh", "-c", script)
+    assert prefix.stdout.read1() == b"a\tone\n"
+    touch("go")
+    assert outcome(finish(prefix)) == (0, "a\ttwo\n", "")
+
+
+def test_unfinished_line_is_not_torn_by_a_neighbour(spawn):
+    script = f"printf un; touch ready; {await_file('go')}; echo torn"
+    with open("out", "a") as out:
+        slow = spawn("prefix", "-p", "a", "sh", "-c", script, stdout=out)
+        wait_for_file("ready")
+        run("prefix", "-p", "b", "echo", "quick", stdout=out)
+    touch("go")
+    finish(slow)
+    assert Path("out").read_text() == "b\tquick\na\tuntorn\n"
+
+
+@pytest.mark.parametrize("destination", ["| cat >out", ">out", ">>out"])
+@pytest.mark.parametrize(("width", "count"), [(26, 50000), (10000, 200)])
+def test_parallel_prefixes_tear_no_line(destination, width, count):
+    worker = f"yes {'x' * width} | head -n {count}"
+    sh(f'seq 4 | xargs -P0 -I@ prefix -p @ sh -c "$1" {destination}', worker)
+    lines = Path("out").read_text().splitlines()
+    shapes = Counter((line[:2], len(line[2:])) for line in lines)
+    assert shapes == {(f"{worker}\t", width): count for worker in "1234"}
+
+
+@pytest.mark.parametrize(("options", "offset"), [([], "+09:00"), (["-u"], "+00:00")])
+def test_default_label_is_the_time_of_day(options, offset):
+    before = int(time.time())
+    label = run("prefix", *options, "-d", "", "echo", env={"TZ": "XXX-9"}).stdout.strip()
+    assert before <= datetime.fromisoformat(label + offset).timestamp() <= time.time()
+
+
+def test_clocks_advance_between_lines(spawn):
+    script = f"echo; {await_file('go')}; sleep 0.3; echo; echo"
+    prefix = spawn("prefix", "-p", "%e %i %{%s.%f}", "sh", "-c", script)
+    lines = [prefix.stdout.readline()]
+    touch("go")
+    lines += finish(prefix).stdout.splitlines()
+    elapsed, interval, wall = zip(*(map(float, line.split()) for line in lines), strict=True)
+    assert interval[1] >= 0.299
+    assert wall[1] - wall[0] >= 0.299
+    assert interval[1] == pytest.approx(elapsed[1] - elapsed[0], abs=0.003)
+    assert interval[2] == pytest.approx(elapsed[2] - elapsed[1], abs=0.003)
+
+
+def test_label_and_text_need_not_be_utf8():
+    result = run("prefix", "-p", b"\xff%n", "-d", b"\xfe", "printf", r"\375\0\r\n")
+    assert outcome(result) == (0, "\udcff1\udcfe\udcfd\0\r\n", "")
+
+
+def test_long_label_on_empty_lines_keeps_memory_flat():
+    script = "ulimit -d 32768; prefix -p $1 sh -c \"yes '' | head -n 200000\" | wc -c"
+    assert outcome(sh(script, "x" * 998)) == (0, "200000000\n", "")

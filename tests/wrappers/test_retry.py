@@ -1,0 +1,145 @@
+import os
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import PATIENCE, await_file, finish, outcome, run, sh, times_run, touch
+
+# A busy machine may not get a command ready in time for the first of these.
+TIMEOUTS = ("400ms", "2s", "8s")
+IDLE = "while :; do sleep 0.02; done"
+
+
+@pytest.mark.parametrize(
+    ("options", "script", "status", "output"),
+    [
+        ("", "echo up; exec sleep 600", 143, "up\n"),
+        ("", "trap '' TERM; echo up; exec sleep 600", 137, "up\n"),
+        ("", f"trap 'echo bye; exit 0' TERM; {IDLE}", 124, "bye\n"),
+        ("", f"trap 'exit 5' TERM; {IDLE}", 5, ""),
+        ("-s usr1", "exec sleep 600", 128 + signal.SIGUSR1, ""),
+        ("-s HUP,TERM", f"trap 'echo hup' HUP; {IDLE}", 143, "hup\n"),
+        ("-s 1 --signal SIGTERM", f"trap 'echo hup' HUP; {IDLE}", 143, "hup\n"),
+        ("-s HUP", f"trap 'echo hup' HUP; {IDLE}", 137, "hup\n"),
+        ("", "echo up; kill -STOP $$", 143, "up\n"),
+        ("", "(trap '' TERM; echo up; exec sleep 600) & wait", 143, "up\n"),
+    ],
+)
+def test_timeout_walks_the_signals(options, script, status, output):
+    for timeout in TIMEOUTS:
+        result = run("retry", "-n1", "-t", timeout, *options.split(), "sh", "-c", script)
+        if (result.returncode, result.stdout) == (status, output):
+            break
+    assert (result.returncode, result.stdout) == (status, output)
+
+
+def test_attempt_that_timed_out_is_retried():
+    script = "[ $RETRY_ATTEMPT = 1 ] && exec sleep 600; echo done"
+    result = run("retry", "-v", "-d0", "-t", "500ms", "sh", "-c", script)
+    assert result.returncode == 0
+    assert "attempt 1 exit 143" in result.stderr
+    assert result.stdout.endswith("done\n")
+
+
+def test_total_timeout_ends_unlimited_attempts():
+    start = time.monotonic()
+    assert run("retry", "-T", "500ms", "-d", "10ms", "false").returncode == 124
+    assert time.monotonic() - start >= 0.5
+
+
+def test_delays_are_slept():
+    start = time.monotonic()
+    assert run("retry", "-n3", "-d", "200ms", "-b", "2", "false").returncode == 1
+    assert time.monotonic() - start >= 0.6
+
+
+def test_jitter_varies_the_capped_delay_either_way():
+    log = run("retry", "-v", "-n41", "-d", "1h", "-m", "10ms", "-j", "0.5", "false").stderr
+    delays = [float(delay) for delay in re.findall(r"sleeping ([\d.]+)ms", log)]
+    assert len(delays) == 40
+    assert 5 <= min(delays) < 10 < max(delays) <= 15
+
+
+@pytest.mark.parametrize(
+    ("options", "second_delay"),
+    [("-d 1ms -b 60000", "30s"), ("-d 1ms -b 60000 -m 0", "1m0s")],
+)
+def test_default_cap_and_no_cap(spawn, options, second_delay):
+    retry = spawn("retry", "-v", *options.split(), "false")
+    line = next(line for line in retry.stderr if b"attempt 2 exit" in line)
+    assert line.decode().endswith(f"sleeping {second_delay}\n")
+
+
+def test_default_cap_does_not_shorten_a_long_delay(spawn):
+    retry = spawn("retry", "-v", "-d", "5m", "false")
+    assert next(line for line in retry.stderr if b"sleeping" in line).endswith(b" 5m0s\n")
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGHUP, 129)])
+def test_signal_ends_the_loop_during_a_delay(spawn, number, status):
+    retry = spawn("retry", "-v", "-d", "1h", "sh", "-c", "echo >>runs; false")
+    next(line for line in retry.stderr if b"sleeping" in line)
+    retry.send_signal(number)
+    assert finish(retry).returncode in {status, -number}
+    assert times_run() == 1
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM", "HUP", "QUIT"])
+def test_signal_ends_the_loop_even_if_the_command_handles_it(spawn, name):
+    script = f"ulimit -c 0; trap 'exit 5' {name}; echo >>runs; echo up; {IDLE}"
+    retry = spawn("retry", "-n3", "-d0", "sh", "-c", script)
+    assert retry.stdout.readline() == b"up\n"
+    retry.send_signal(signal.Signals[f"SIG{name}"])
+    assert finish(retry).returncode == 5
+    assert times_run() == 1
+
+
+@pytest.mark.parametrize("options", [[], ["--match", "x"]])
+def test_output_streams(spawn, options):
+    retry = spawn("retry", *options, "sh", "-c", f"echo early; {await_file('go')}")
+    assert retry.stdout.readline() == b"early\n"
+    touch("go")
+    assert outcome(finish(retry)) == (0, "", "")
+
+
+def test_loop_ends_when_the_reader_has_gone():
+    script = "trap '' PIPE; yes 2>/dev/null; exit 3"
+    result = sh('set -o pipefail; retry -d0 sh -c "$1" | head -n 1', script)
+    assert outcome(result) == (3, "y\n", "")
+
+
+def test_idle_pipe_delays_neither_start_nor_end(spawn):
+    retry = spawn("retry", "-n2", "-d0", "sh", "-c", "echo ran; false", stdin=subprocess.PIPE)
+    assert retry.wait(PATIENCE) == 1
+    assert retry.stdout.read() == b"ran\nran\n"
+
+
+def test_later_attempt_gets_recorded_input_and_then_live_input(spawn):
+    script = "[ $RETRY_ATTEMPT = 2 ] && exec cat; read -r _; false"
+    retry = spawn("retry", "-d0", "sh", "-c", script, stdin=subprocess.PIPE)
+    os.write(retry.stdin.fileno(), b"early\n")
+    assert retry.stdout.readline() == b"early\n"
+    assert outcome(finish(retry, "late\n")) == (0, "late\n", "")
+
+
+def test_large_input_is_replayed_in_flat_memory():
+    source = "head -c 100000000 /dev/zero"
+    result = sh(f"ulimit -d 32768; {source} | retry -n2 -d0 sh -c 'wc -c; false'")
+    assert outcome(result) == (1, "100000000\n" * 2, "")
+
+
+def test_endless_input_is_taken_no_faster_than_it_is_read():
+    sh("ulimit -f 16384; yes | retry sh -c 'sleep 0.5; head -n 1' >out 2>&1")
+    assert Path("out").read_text() == "y\n"
+
+
+def test_match_spans_separate_writes(spawn):
+    script = f"printf bu; {await_file('go')}; echo sy; false"
+    retry = spawn("retry", "-n2", "-d0", "--match", "busy", "sh", "-c", script)
+    assert os.read(retry.stdout.fileno(), 2) == b"bu"
+    touch("go")
+    assert outcome(finish(retry)) == (1, "sy\nbusy\n", "")

@@ -1,0 +1,142 @@
+"""watchdog: what is a stall, what is not, and what follows one."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import (
+    assert_complaint,
+    await_file,
+    finish,
+    outcome,
+    run,
+    sh,
+    wait_for_file,
+)
+
+# For commands that must not be taken for stalled, on a busy machine too.
+IDLE = 2
+PATIENT = ("watchdog", "-i", f"{IDLE}s")
+LONGER_THAN_IDLE = IDLE + 0.5
+# The hook holds the first signal back until the command has created `up`.
+HASTY = ("watchdog", "-i", "50ms", "-g", "1h", "--on-stall", await_file("up"))
+TICKS = "for n in $(seq 25); do printf .; sleep 0.1; done"
+
+
+def test_any_byte_on_a_watched_stream_is_progress(spawn):
+    plain = spawn(*PATIENT, "sh", "-c", TICKS)
+    terminal = spawn(*PATIENT, "--pty", "sh", "-c", TICKS)
+    errors = spawn(*PATIENT, "-e", "sh", "-c", f"{TICKS} >&2")
+    joined = spawn(*PATIENT, "-e", "sh", "-c", f"{TICKS} >&2", stderr=subprocess.STDOUT)
+    unread = spawn("sh", "-c", '"$@" >&-', "sh", *PATIENT, "-e", "sh", "-c", f"{TICKS} >&2")
+    for wrapper in plain, terminal, joined:
+        assert outcome(finish(wrapper)) == (0, "." * 25, "")
+    for wrapper in errors, unread:
+        assert outcome(finish(wrapper)) == (0, "", "." * 25)
+
+
+def test_a_stall_is_one_line_comes_no_sooner_than_due_and_keeps_the_output():
+    result = run(*PATIENT, "sh", "-c", "sleep 0.2; date +%s.%N; exec sleep 600")
+    assert time.time() - float(result.stdout) >= IDLE
+    assert_complaint(result, "watchdog", "stalled", status=143)
+
+
+def test_pty_shows_the_progress_of_a_program_that_buffers(spawn):
+    wrapper = spawn("watchdog", "--pty", "sed", "s/a/b/", stdin=subprocess.PIPE)
+    os.write(wrapper.stdin.fileno(), b"a\n")
+    assert wrapper.stdout.readline() == b"b\n"
+    assert outcome(finish(wrapper)) == (0, "", "")
+
+
+def test_a_slow_reader_is_not_a_stall(spawn):
+    size = 8_000_000
+    wrapper = spawn(*PATIENT, "sh", "-c", f": >up; head -c {size} /dev/zero")
+    wait_for_file("up")
+    time.sleep(LONGER_THAN_IDLE)
+    result = finish(wrapper)
+    assert (result.returncode, len(result.stdout), result.stderr) == (0, size, "")
+
+
+def test_time_spent_suspended_is_not_a_stall_and_the_watch_resumes(spawn):
+    wrapper = spawn(*PATIENT, "sh", "-c", "echo up; exec sleep 600")
+    assert wrapper.stdout.readline() == b"up\n"
+    wrapper.send_signal(signal.SIGSTOP)
+    time.sleep(LONGER_THAN_IDLE)
+    resumed = time.monotonic()
+    wrapper.send_signal(signal.SIGCONT)
+    assert_complaint(finish(wrapper), "watchdog", "stalled", status=143)
+    assert time.monotonic() - resumed >= IDLE
+
+
+def test_a_command_that_closed_its_stdout_is_still_watched():
+    result = run(*HASTY, "sh", "-c", "exec >&-; : >up; exec sleep 600")
+    assert_complaint(result, "watchdog", "stalled", status=143)
+
+
+def test_closing_stdout_is_not_itself_a_stall():
+    assert outcome(run("watchdog", "sh", "-c", "exec >&-; sleep 0.2; exit 3")) == (3, "", "")
+
+
+@pytest.mark.parametrize("redirection", [">&-", "2>&-", "<&- >&- 2>&-", "2>/dev/full"])
+def test_the_kill_and_the_hook_need_no_working_stream(redirection):
+    options = ("-v", "-i50ms", "-g1h", "--report", "--on-stall", ": >hooked")
+    assert sh(f'watchdog "$@" sleep 600 {redirection}', *options).returncode == 143
+    assert Path("hooked").exists()
+
+
+def test_a_command_that_stopped_itself_is_woken_to_hear_the_signal():
+    stopped = "until grep -q stopped /proc/$WATCHDOG_PID/status; do sleep 0.02; done"
+    script = "trap 'echo bye; exit 0' TERM; kill -STOP $$; sleep 600"
+    result = run(*HASTY, "--on-stall", stopped, "sh", "-c", script)
+    assert (result.returncode, result.stdout) == (124, "bye\n")
+
+
+def test_a_command_that_ignores_term_is_killed_after_its_grace():
+    began = time.monotonic()
+    result = sh("trap '' TERM; watchdog -i 50ms -g 500ms sleep 600")
+    assert_complaint(result, "watchdog", "stalled", status=137)
+    assert time.monotonic() - began >= 0.55
+
+
+def test_a_signal_is_still_forwarded_during_the_grace(spawn):
+    script = "trap ': >heard' TERM; : >up; while :; do sleep 0.02; done"
+    wrapper = spawn(*HASTY, "sh", "-c", script)
+    wait_for_file("heard")
+    wrapper.send_signal(signal.SIGHUP)
+    assert finish(wrapper).returncode == 129
+
+
+def test_report_shows_the_tree_before_the_first_signal():
+    result = run(*PATIENT, "-v", "--report", "sh", "-c", "sleep 601 & echo $$ $!; wait")
+    shell, sleeper = result.stdout.split()
+    table = result.stderr.partition("sent SIGTERM")[0]
+    parent = re.search(rf"^ *{shell} S +\S+ +(sh -c sleep 601)", table, re.MULTILINE)
+    child = re.search(rf"^ *{sleeper} S +\S+ +(sleep 601)$", table, re.MULTILINE)
+    assert parent, table
+    assert child, table
+    assert result.returncode == 143
+
+
+def test_the_hook_gets_the_pid_and_leaves_stdin_and_stdout_alone():
+    hook = f"{await_file('up')}; cat; echo hook $WATCHDOG_PID"
+    script = "echo $$; : >up; exec sleep 600"
+    result = run(*HASTY, "--on-stall", hook, "sh", "-c", script, input="private\n")
+    assert result.stderr.splitlines()[1:] == [f"hook {int(result.stdout)}"]
+    assert result.returncode == 143
+
+
+def test_the_hook_may_end_the_command_itself():
+    result = run(*HASTY, "--on-stall", "kill -KILL $WATCHDOG_PID", "sleep", "600")
+    assert_complaint(result, "watchdog", "stalled", status=137)
+
+
+def test_term_during_the_hook_ends_both_it_and_the_command(spawn):
+    wrapper = spawn(*HASTY, "--on-stall", ": >hooked; exec sleep 600", "sleep", "600")
+    wait_for_file("hooked")
+    wrapper.terminate()
+    assert finish(wrapper).returncode == 143
