@@ -11,7 +11,7 @@ from common.cli import durations, exits
 from common.cli.options import STANDARD, Arguments, Option, whole_number
 
 if TYPE_CHECKING:
-    from lq.store import Store
+    from lq.stores.base import Store
 
 TOKEN_FILE = Option("--token-file", "FILE")
 OPTIONS = (
@@ -85,7 +85,7 @@ def read_port(operands: list[str]) -> int:
 
 def redis_store(url: str, prefix: bytes) -> "Store":
     try:
-        from lq.redis_store import RedisStore
+        from lq.stores.redis_store import RedisStore
     except ModuleNotFoundError:
         is_alone = not os.path.isdir(f"{ROOT}/sqlock")
         cure = f"pipx install --force '{'./lq' if is_alone else '.'}[redis]'"
@@ -102,10 +102,10 @@ def choose_store(arguments: Arguments) -> "Store":
     if arguments.has("--store-prefix"):
         raise exits.Failure("--store-prefix needs --store")
     if arguments.has("--data"):
-        from lq.durable import DurableStore
+        from lq.stores.durable import DurableStore
 
         return DurableStore(arguments.text("--data"))
-    from lq.memory import MemoryStore
+    from lq.stores.memory import MemoryStore
 
     return MemoryStore()
 
@@ -113,8 +113,8 @@ def choose_store(arguments: Arguments) -> "Store":
 def serve(arguments: Arguments) -> int:
     import asyncio
 
-    from lq import server
-    from lq.body import Limits
+    from lq.server import listener as server
+    from lq.server.body import Limits
 
     exits.verbose = exits.verbose or arguments.has("--debug")
     certificate, key = arguments.text("--tls-cert"), arguments.text("--tls-key")
@@ -136,8 +136,8 @@ def serve(arguments: Arguments) -> int:
 
 
 def work(arguments: Arguments) -> int:
-    from lq.remote import Remote
-    from lq.worker import Settings, Worker
+    from lq.client.remote import Remote
+    from lq.client.worker import Settings, Worker
 
     if not arguments.operands:
         raise exits.Failure("no queue given (see lq work --help)")

@@ -16,11 +16,11 @@ with atheris.instrument_imports(include=["common", "lq", *common.WRAPPERS]):
     from common.cli.options import STANDARD, Arguments, whole_number
     from common.process import signals
     from lq import main as lq_main
-    from lq import routes
-    from lq.body import Body, Limits
-    from lq.guards import Guards
-    from lq.http import Reader, Refusal
-    from lq.memory import MemoryStore
+    from lq.server import routes
+    from lq.server.body import Body, Limits
+    from lq.server.guards import Guards
+    from lq.server.http import Reader, Refusal
+    from lq.stores.memory import MemoryStore
 
     TOOLS = [import_module(f"{name}.main") for name in (*common.WRAPPERS, "nq", "sqlock", "lq")]
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lq.body import Body, Limits
-from lq.http import LONGEST_HEAD, Reader, Refusal
+from lq.server.body import Body, Limits
+from lq.server.http import LONGEST_HEAD, Reader, Refusal
 
 
 def strings_of(*pieces, **sizes):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lq.redis_store import SAFETY_LOOK
+from lq.stores.redis_store import SAFETY_LOOK
 from tests.support.helpers import (
     PATIENCE,
     assert_complaint,

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from common.cli import exits
-from lq.remote import Remote
+from lq.client.remote import Remote
 from tests.support.helpers import (
     assert_complaint,
     await_file,

@@ -80,7 +80,7 @@ def test_the_help_pairs_variables_with_options_as_the_table_does(command):
 @each_command
 def test_the_help_names_only_variables_that_the_code_knows(command):
     packages = ["common", command.module.partition(".")[0]]
-    code = "".join(path.read_text() for name in packages for path in ROOT.glob(f"{name}/*.py"))
+    code = "".join(path.read_text() for name in packages for path in ROOT.glob(f"{name}/**/*.py"))
     assert {name for name in variables_of(command) if f'"{name}"' not in code} <= READ_BY_LIBRARIES
 
 

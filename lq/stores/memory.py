@@ -6,8 +6,8 @@ from asyncio import Future
 from collections import OrderedDict
 
 from common.cli import exits
-from lq import queues
-from lq.store import Lines, Outcome, Result, Store, Take, Wait, size_lines
+from lq.stores import queues
+from lq.stores.base import Lines, Outcome, Result, Store, Take, Wait, size_lines
 
 # Others get a turn between this many expiries.
 _EXPIRIES_AT_ONCE = 5000

@@ -10,9 +10,9 @@ import sqlite3
 from asyncio import Future
 
 from common.cli import exits
-from lq.memory import MemoryStore
-from lq.record import Record
-from lq.store import Outcome, Result, Unavailable
+from lq.stores.base import Outcome, Result, Unavailable
+from lq.stores.datafile import Record
+from lq.stores.memory import MemoryStore
 
 # After a failed write, overdue leases wait this long instead of failing again at once.
 _EXPIRY_BACKOFF = 1.0

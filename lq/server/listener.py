@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from common.cli import exits
 from common.process import descriptors
-from lq.body import Limits
-from lq.connection import Connection
-from lq.guards import Guards
-from lq.service import Service
-from lq.store import Store
+from lq.server.body import Limits
+from lq.server.connection import Connection
+from lq.server.guards import Guards
+from lq.server.service import Service
+from lq.stores.base import Store
 
 # How long replies under way get at a shutdown.
 PARTING_GRACE = 5.0

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from lq.store import Lines, Take
+from lq.stores.base import Lines, Take
 
 _EPOCH_OFFSET = time.time() - time.monotonic()
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from itertools import count
 
 from common.cli import exits
-from lq.redis_link import Link, Misconfigured
-from lq.store import Lines, Outcome, Result, Store, Take, Unavailable, Wait, size_lines
+from lq.stores.base import Lines, Outcome, Result, Store, Take, Unavailable, Wait, size_lines
+from lq.stores.redis_link import Link, Misconfigured
 
 # A waiter looks for itself this often, in case its wake-up went astray.
 SAFETY_LOOK = 5.0

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from common.cli import exits
 from common.process import loop
-from lq.remote import RUNNING, TODO, Remote, Unreachable
+from lq.client.remote import RUNNING, TODO, Remote, Unreachable
 
 # A server that has never answered is more likely a typo than a restart.
 FIRST_CONTACT_PATIENCE = 5.0

@@ -11,8 +11,8 @@ from typing import Any
 import filelock
 
 from common.cli import exits
-from lq.queues import Journal, Mark
-from lq.store import Lines
+from lq.stores.base import Lines
+from lq.stores.queues import Journal, Mark
 
 FORMAT = 1
 APPLICATION_ID = b"LQdb"

@@ -9,7 +9,7 @@ from common.cli import exits
 from common.process import loop
 from common.streams import output
 from common.streams.pump import Sink
-from lq.remote import Remote, Unreachable
+from lq.client.remote import Remote, Unreachable
 
 _ERASE = b"\r\x1b[K"
 _REFRESH_INTERVAL = 0.5

@@ -3,7 +3,7 @@
 from codecs import BOM_UTF8
 from typing import NamedTuple
 
-from lq.http import Refusal
+from lq.server.http import Refusal
 
 
 class Limits(NamedTuple):

@@ -5,7 +5,7 @@ import hmac
 import ipaddress
 from contextlib import suppress
 
-from lq.http import Head, Refusal
+from lq.server.http import Head, Refusal
 
 
 class Guards:

@@ -3,14 +3,14 @@
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from lq import routes
-from lq.body import Limits
-from lq.guards import Guards
-from lq.http import Head, Refusal
-from lq.store import Store
+from lq.server import routes
+from lq.server.body import Limits
+from lq.server.guards import Guards
+from lq.server.http import Head, Refusal
+from lq.stores.base import Store
 
 if TYPE_CHECKING:
-    from lq.connection import Connection
+    from lq.server.connection import Connection
 
 READ_SIZE = 64 * 1024
 # A listing holds a reference to each line until it is sent. This bounds them all to about 64 MB.

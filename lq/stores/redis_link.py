@@ -15,7 +15,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from common.cli import exits
-from lq.store import Unavailable
+from lq.stores.base import Unavailable
 
 # The URL's query may set these otherwise. A script over a million lines takes seconds.
 _DEFAULTS = {

@@ -11,9 +11,9 @@ from common.process.child import Child
 from common.process.processes import Tree
 from common.process.signals import signal
 from common.streams import output
-from lq.display import Display
-from lq.leases import Leases, Terms
-from lq.remote import DONE, FAILED, TODO, Remote
+from lq.client.display import Display
+from lq.client.leases import Leases, Terms
+from lq.client.remote import DONE, FAILED, TODO, Remote
 
 # How long commands have between the signal that stops us and KILL.
 STOP_GRACE = 5.0

@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, unquote_to_bytes
 
 from common.cli import durations, exits
 from common.cli.options import whole_number
-from lq.http import Head, Refusal
-from lq.store import Lease, Lines, Outcome, Store, Take, Wait
+from lq.server.http import Head, Refusal
+from lq.stores.base import Lease, Lines, Outcome, Store, Take, Wait
 
 Value = TypeVar("Value")
 Action = Callable[[Lines | None, Wait | None], Outcome]

@@ -10,11 +10,11 @@ from time import monotonic
 from typing import cast
 
 from common.cli import exits
-from lq import routes, sockets
-from lq.body import Body
-from lq.http import Head, Reader, Refusal, reply_head
-from lq.service import READ_SIZE, Service
-from lq.store import Lines, Result, Unavailable, Wait
+from lq.server import routes, sockets
+from lq.server.body import Body
+from lq.server.http import Head, Reader, Refusal, reply_head
+from lq.server.service import READ_SIZE, Service
+from lq.stores.base import Lines, Result, Unavailable, Wait
 
 # Longer than a load balancer's usual minute, so that it closes an idle connection before we do.
 IDLE_TIMEOUT = 75.0

@@ -1,0 +1,1 @@
+"""The HTTP server: connections, request parsing, access checks and routes."""

@@ -1,0 +1,1 @@
+"""The queue operations, and their implementations in memory, SQLite and Redis."""
