@@ -1,4 +1,4 @@
-"""Run one end-to-end case: run_fixture.py tests/fixtures/TOOL/CASE
+"""Run one end-to-end case: run_fixture.py tests/fixtures/TOOL/CASE [COMMAND...]
 
 A case is a directory with any of these files:
 
@@ -13,6 +13,11 @@ A case is a directory with any of these files:
 
 A traceback or a process left behind also fails a case. Cases under stack/ give
 their whole command line, and must pass with and without RUNUTILS_FUSE=0.
+
+A case under every-GROUP/ runs for each COMMAND named, or else for the whole group
+(see support/commands.py). In its files, {tool} and {TOOL} stand for the command's
+name, and {plain} for the options with which it runs a command once, unchanged.
+
 Hundreds run at once, hence the few imports and the long time limits.
 """
 
@@ -63,6 +68,31 @@ def load(directory):
     if not case.get("expected-exit", "0").strip().isdecimal():
         raise BadCaseError("expected-exit is not a number")
     return case
+
+
+def fill_in(case, tool, plain):
+    """A shared case, as it would be written for one tool."""
+    import shlex
+
+    words = {
+        "{tool}": tool,
+        "{TOOL}": tool.upper(),
+        "{plain}\n": "".join(f"{word}\n" for word in plain),
+        "{plain} ": "".join(f"{shlex.quote(word)} " for word in plain),
+    }
+    for placeholder, replacement in words.items():
+        case = {name: text.replace(placeholder, replacement) for name, text in case.items()}
+    return case
+
+
+def save(case, directory):
+    os.mkdir(directory)
+    for name, text in case.items():
+        with open(f"{directory}/{name}", "wb") as file:
+            file.write(os.fsencode(text))
+    if "run" in case:
+        os.chmod(f"{directory}/run", 0o700)
+    return directory
 
 
 def which(program, env):
@@ -136,7 +166,7 @@ def quote(title, text):
     return "\n".join([f"{title}:", *(shown or ["    (nothing)"])])
 
 
-def run_once(directory, case, tool, settings):
+def run_once(directory, case, tool, settings, shared=False):
     """Run the case in a fresh directory, and return what went wrong."""
     mark = sandbox.new_mark()
     root = os.path.abspath(f"{os.environ.get('TMPDIR') or '/tmp'}/fixture-{mark}")
@@ -145,10 +175,14 @@ def run_once(directory, case, tool, settings):
         env = sandbox.clean_environment(root, mark) | settings
         if tool != "stack":
             env["BIN"] = which(tool, env)
+        files = directory
+        if shared:
+            files = save(case, f"{root}/case")
+            env["SQLOCK_URL"] = f"file://{root}/locks"  # its default is a real MySQL server
         os.mkdir(f"{root}/work")
         os.chdir(f"{root}/work")
-        stdin = f"{directory}/stdin" if "stdin" in case else os.devnull
-        status = execute(command_line(directory, case, tool, env), env, stdin, root)
+        stdin = f"{files}/stdin" if "stdin" in case else os.devnull
+        status = execute(command_line(files, case, tool, env), env, stdin, root)
         leftovers = sandbox.end_leftovers(mark, 0 if status is None else GRACE)
         output = {name: read(f"{root}/{name}") for name in ("stdout", "stderr")}
     except KeyboardInterrupt:
@@ -168,9 +202,26 @@ def run_once(directory, case, tool, settings):
     ]
 
 
-def check(directory):
+def check_group(directory, case, group, tools):
+    from tests.support.commands import GROUPS, plain_options
+
+    if not GROUPS.get(group):
+        raise BadCaseError(f"no commands in the group: {group}")
+    problems = []
+    for tool in tools or GROUPS[group]:
+        own_case = fill_in(case, tool, plain_options(tool))
+        if found := run_once(directory, own_case, tool, {}, shared=True):
+            problems += [f"for {tool}:", *found]
+    return problems
+
+
+def check(directory, tools):
     case = load(directory)
     tool = os.path.basename(os.path.dirname(directory))
+    if tool.startswith("every-"):
+        return check_group(directory, case, tool, tools)
+    if tools:
+        raise BadCaseError("only a case under every-GROUP/ takes the names of commands")
     problems = run_once(directory, case, tool, {})
     if tool == "stack" and not problems:
         return run_once(directory, case, tool, {"RUNUTILS_FUSE": "0"})
@@ -178,11 +229,11 @@ def check(directory):
 
 
 def main():
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
     sandbox.give_children_default_signals()
     try:
-        problems = check(os.path.abspath(sys.argv[1]))
+        problems = check(os.path.abspath(sys.argv[1]), sys.argv[2:])
     except (BadCaseError, OSError) as error:
         problems = [str(error)]
     if problems:

@@ -6,18 +6,19 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import GROUPS
 from tests.support.helpers import outcome, run
 from tests.support.sandbox import TRACEBACK, read_proc
 
 TESTS = Path(__file__).parents[1]
-CASES = sorted(TESTS.glob("fixtures/*/*"))
+CASES = {f"{case.parent.name}/{case.name}": case for case in sorted(TESTS.glob("fixtures/*/*"))}
 SHELL = "#!/bin/sh\n"
 
 
-def run_case(directory, **env):
+def run_case(*arguments, **env):
     # Through a file, as a report may quote a traceback, which `run` refuses.
     with open("report", "w+") as report:
-        result = run(sys.executable, TESTS / "run_fixture.py", directory, stderr=report, env=env)
+        result = run(sys.executable, TESTS / "run_fixture.py", *arguments, stderr=report, env=env)
         report.seek(0)
         result.stderr = report.read()
     return result
@@ -34,9 +35,12 @@ def make_case(tool, files):
 
 
 @pytest.mark.fixture
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.parent.name}/{case.name}")
+@pytest.mark.parametrize(
+    "case",
+    CASES,
+)
 def test_case(case):
-    result = run_case(case)
+    result = run_case(CASES[case])
     assert result.returncode == 0, result.stderr
 
 
@@ -70,6 +74,7 @@ def test_runner_passes_in_silence_and_tidies_up(tool, files):
         ("sh", {"args": f"-c\necho '{TRACEBACK}' >&2\n"}, "a traceback"),
         ("true", {"run": "not executable"}, "Permission denied"),
         ("no-such-tool", {}, "not on PATH"),
+        ("every-nothing", {}, "no commands in the group"),
         ("stack", {}, "needs args or run"),
         ("stack", {"run": SHELL + '[ -z "$RUNUTILS_FUSE" ]'}, "with RUNUTILS_FUSE=0"),
         ("stack", {"run": SHELL + '[ -n "$RUNUTILS_FUSE" ]'}, "exit status 1"),
@@ -80,6 +85,34 @@ def test_runner_refuses(tool, files, reason):
     assert result.returncode == 1
     assert result.stderr.startswith(f"FAIL {tool}/case\n")
     assert reason in result.stderr
+
+
+def test_a_shared_case_runs_for_its_whole_group_or_for_those_named():
+    script = SHELL + 'echo {tool} {TOOL} "${BIN##*/}" {plain} . >>"$SEEN"; [ {tool} != once ]'
+    case, seen = make_case("every-wrapper", {"run": script}), Path("seen").absolute()
+    result = run_case(case, SEEN=str(seen))
+    assert (result.returncode, result.stderr.count("\n  for ")) == (1, 1)
+    assert "for once:" in result.stderr
+    assert [line.split()[2] for line in seen.read_text().splitlines()] == GROUPS["every-wrapper"]
+
+    seen.unlink()
+    assert outcome(run_case(case, "retry", SEEN=str(seen))) == (0, "", "")
+    assert seen.read_text() == "retry RETRY retry -n1 .\n"
+
+
+@pytest.mark.parametrize(
+    ("group", "members"),
+    [
+        ("every-command", {"lq", "nqterm", "spew"}),
+        ("every-wrapper", {"spew", "sqlock"}),
+        ("every-gate", {"once", "ratelimit", "sqlock"}),
+        ("every-local-gate", {"once", "ratelimit"}),
+        ("every-queue-tool", {"nq", "nqtail", "nqterm"}),
+        ("every-submitter", {"nq", "nqterm"}),
+    ],
+)
+def test_a_group_finds_its_commands(group, members):
+    assert members <= set(GROUPS[group])
 
 
 def test_runner_ends_a_case_that_hangs():
