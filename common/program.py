@@ -1,54 +1,52 @@
-"""How every tool starts and ends."""
+"""How every tool starts: undo Python's changes to the process, parse, and call the policy."""
 
 import os
 import sys
 
-from common import ROOT, __version__
+from common import __version__, suite
 from common.cli import exits
-from common.cli.options import STANDARD, Arguments, Option
-from common.process import signals
+from common.process import descriptors, signals
 from common.process.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable
     from typing import NoReturn
+
+    from common.cli.tool import Tool
 
 # Python's substitutes for the C locale.
 _COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
 
-fused = False
-closed_streams: list[int] = []
+# A tool imports this module first, so that Ctrl-C is silent during the rest of its imports.
+# Any other program that imports a tool keeps its KeyboardInterrupt.
+if os.path.basename(sys.argv[0]) in suite.COMMANDS:
+    signals.drop_keyboard_interrupt()
 
 
-def run(
-    tool: str,
-    table: "Sequence[Option]",
-    policy: "Callable[[Arguments], int]",
-    *,
-    help_file: str = "",
-    needs_arguments: bool = True,
-    mixed: bool = False,
-) -> "NoReturn":
-    """Parse the command line, and end as `policy` says."""
+def run(tool: "Tool") -> "NoReturn":
+    """Run the tool on the command line, and exit as its policy says."""
+    exits.speak_as(tool.program)
+    end_with(lambda: _start(tool))
 
-    def start() -> int:
-        _undo_python_start_up()
-        words = sys.argv[1:]
-        arguments = Arguments([*STANDARD, *table], words, mixed)
-        exits.verbose = arguments.has("--verbose")
-        if arguments.has("--help") or (needs_arguments and not words):
-            return _show(_read_help(help_file or f"{tool}/help.txt"))
-        if arguments.has("--version"):
-            return _show(f'{{\n  "Path": "runutils/{tool}",\n  "Version": "{__version__}"\n}}\n')
-        if arguments.has("--completions"):
-            from common.cli.completions import script
 
-            return _show(arguments.get("--completions", script, ""))
-        return policy(arguments)
+def _start(program: "Tool") -> int:
+    signals.drop_keyboard_interrupt()
+    descriptors.fill_closed_streams()
+    _undo_locale_coercion()
+    tool, arguments = program.parse(sys.argv[1:])
+    exits.speak_as(tool.program, verbose=arguments.has("--verbose"))
+    if arguments.has("--help") or (tool.needs_arguments and not arguments.words):
+        return _show(tool.help())
+    if arguments.has("--version"):
+        return _show(
+            f'{{\n  "Path": "runutils/{tool.program}",\n  "Version": "{__version__}"\n}}\n'
+        )
+    if arguments.has("--completions"):
+        from common.cli.completions import script
 
-    exits.tool = tool
-    end_with(start)
+        return _show(arguments.get("--completions", lambda sh: script(sh, suite.installed()), ""))
+    return tool.policy(arguments)
 
 
 def end_with(work: "Callable[[], int]") -> "NoReturn":
@@ -69,11 +67,6 @@ def end_with(work: "Callable[[], int]") -> "NoReturn":
     os._exit(status)  # Nothing is buffered, and tearing the interpreter down takes milliseconds.
 
 
-def _read_help(name: str) -> str:
-    with open(f"{ROOT}/{name}", encoding="utf-8") as file:
-        return file.read()
-
-
 def _show(text: str) -> int:
     from common.streams import output
 
@@ -81,23 +74,13 @@ def _show(text: str) -> int:
     return 0
 
 
-def _undo_python_start_up() -> None:
-    signals.drop_keyboard_interrupt()
-    _fill_closed_streams()
-    if not fused and os.environb.get(b"LC_CTYPE") in _COERCED_LOCALES:
+def _undo_locale_coercion() -> None:
+    if os.environb.get(b"LC_CTYPE") in _COERCED_LOCALES:
         original = _original_locale()
         if original is None:
             del os.environb[b"LC_CTYPE"]
         else:
             os.environb[b"LC_CTYPE"] = original
-
-
-def _fill_closed_streams() -> None:
-    """Keep our files off 0, 1 and 2. The stand-ins refuse writes, and close again on exec."""
-    closed_streams.clear()
-    while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
-        closed_streams.append(descriptor)
-    os.close(descriptor)
 
 
 def _original_locale() -> bytes | None:

@@ -2,13 +2,13 @@
 
 import os
 import re
-import sys
 from codecs import BOM_UTF8
 from typing import TYPE_CHECKING
 
-from common import ROOT, program
+from common import program
 from common.cli import durations, exits
-from common.cli.options import STANDARD, Arguments, Option, whole_number
+from common.cli.options import Arguments, Option, whole_number
+from common.cli.tool import ROOT, Tool
 
 if TYPE_CHECKING:
     from lq.stores.base import Store
@@ -116,7 +116,8 @@ def serve(arguments: Arguments) -> int:
     from lq.server import listener as server
     from lq.server.body import Limits
 
-    exits.verbose = exits.verbose or arguments.has("--debug")
+    if arguments.has("--debug"):
+        exits.speak_as("lq", verbose=True)
     certificate, key = arguments.text("--tls-cert"), arguments.text("--tls-key")
     if arguments.has("--tls-key") and not certificate:
         raise exits.Failure("--tls-key needs --tls-cert")
@@ -141,15 +142,9 @@ def work(arguments: Arguments) -> int:
 
     if not arguments.operands:
         raise exits.Failure("no queue given (see lq work --help)")
-    # Options may stand on both sides of the URL.
-    url, *rest = arguments.operands
-    before = sys.argv[1 : -len(arguments.operands)]
-    if before[-1:] == ["--"]:
-        before.pop()
-    arguments = Arguments([*STANDARD, *WORK_OPTIONS], [*before, *rest])
-    exits.verbose = arguments.has("--verbose")
+    url = arguments.operands[0]
     settings = Settings(
-        command=arguments.command(),
+        command=arguments.command(after=1),
         jobs=arguments.get("--jobs", whole_number(1), 1),
         drain=arguments.has("--drain"),
         lease=max(arguments.get("--lease", durations.parse_positive, 30.0), 0.001),
@@ -158,8 +153,11 @@ def work(arguments: Arguments) -> int:
     return Worker(settings, Remote(url, read_token(arguments))).run()
 
 
+WORK = Tool(
+    "lq work", WORK_OPTIONS, work, help_file="lq/work-help.txt", operands="queue", wraps=True
+)
+TOOL = Tool("lq", OPTIONS, serve, operands="subcommand", subcommands=[WORK])
+
+
 def main() -> None:
-    if sys.argv[1:2] == ["work"] or sys.argv[1:3] in (["-v", "work"], ["--verbose", "work"]):
-        sys.argv.remove("work")
-        program.run("lq", WORK_OPTIONS, work, help_file="lq/work-help.txt")
-    program.run("lq", OPTIONS, serve, mixed=True)
+    program.run(TOOL)

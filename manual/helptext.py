@@ -2,7 +2,7 @@
 
 import re
 
-from common.commands import help_entries
+from common.cli.helptext import help_entries
 from manual import roff
 
 _ROW = re.compile(r"  (\S.*?)  +(.*)")

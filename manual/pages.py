@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-import common
-from common.commands import COMMANDS
+from common import suite
+from common.cli import tool
 from manual import helptext, markdown, roff
 
-ROOT = Path(common.ROOT)
+ROOT = Path(tool.ROOT)
+COMMANDS = [each for program in suite.installed() for each in (program, *program.subcommands)]
 PROGRAMS = [command.name for command in COMMANDS if " " not in command.name]
 OVERVIEW_SOURCES = ("conventions", "child")
 CLOSING_SECTIONS = ("Environment", "Examples", "Exit status")

@@ -24,8 +24,8 @@ class Fill(Sink):
         self._rest: Spool | None = None
         self._sent = 0
         self._full = False
-        self._grew = loop.Bell()
-        self._caught_up = loop.Bell()
+        self._grew = loop.Semaphore()
+        self._caught_up = loop.Semaphore()
         self._follower: loop.Task | None = None
 
     def write(self, data: bytes) -> None:
@@ -67,7 +67,7 @@ class Fill(Sink):
         return self._wake_follower()
 
     def _wake_follower(self) -> loop.Task:
-        self._grew.ring()
+        self._grew.post()
         self._follower = self._follower or loop.Task(self._follow)
         return self._follower
 
@@ -79,4 +79,4 @@ class Fill(Sink):
                 output.send_file(1, self._draft.descriptor, self._sent, end)
                 self._sent = end
         finally:
-            self._caught_up.ring()
+            self._caught_up.post()

@@ -5,11 +5,14 @@ import os
 from common import program
 from common.cli import durations, exits
 from common.cli.options import FOREGROUND, Arguments, Option
+from common.cli.tool import Tool
 from common.process import loop
 from common.process.child import Child
-from common.process.command import CannotStart
+from common.process.executable import CannotStart
+from common.process.launch import Command
 from common.state import directories, keys
 from common.streams import output
+from common.streams.capture import Capture
 from memoize import cache
 from memoize.fill import Fill
 from memoize.stdin import Watch, digest
@@ -37,7 +40,7 @@ OPTIONS = (
 
 
 def parse_variable(name: str) -> str:
-    """One that cannot be set would never change the key."""
+    """Refuse a name that no variable can have, as it would never change the key."""
     if not name or any(char in name for char in "=,$ \r"):
         raise ValueError("expected one variable's name; repeat the option for more")
     return name
@@ -128,8 +131,8 @@ def run_and_fill(
     watch = None if settings.stdin else Watch()
     fill = Fill(draft, streaming=not settings.buffer)
     try:
-        child = Child(settings.command, stdin=stdin, stdout=fill, foreground=settings.foreground)
-        status = child.finish()
+        command = Command(settings.command, settings.foreground)
+        result = Child(command, Capture(fill), stdin=stdin).finish()
     except CannotStart as failure:
         if old and may_stand_in(settings, old):
             draft.release()
@@ -137,8 +140,8 @@ def run_and_fill(
         raise
     read_stdin = watch is not None and watch.was_read()
     try:
-        whole = child.complete and not child.told_to_end and not fill.failure
-        if status == 0 and whole and (fill.size or settings.empty):
+        whole = result.output == "whole" and not result.told_to_end and not fill.failure
+        if result.status == 0 and whole and (fill.size or settings.empty):
             if read_stdin:
                 exits.say("not cached: the command read stdin (add --stdin, or </dev/null)")
             else:
@@ -146,13 +149,18 @@ def run_and_fill(
                 exits.log(f"cached {fill.size} bytes")
     finally:
         draft.release()
-        if status == 0 or not settings.buffer:
-            fill.deliver(loop.PARTING_GRACE if child.cut_short else None)
+        if result.status == 0 or not settings.buffer:
+            fill.deliver(loop.PARTING_GRACE if result.cut_short else None)
     if fill.failure:
         raise fill.failure
-    if status and old and may_stand_in(settings, old) and not (child.told_to_end or read_stdin):
-        return serve_stale(old, f"the command failed with status {status}")
-    return child.outcome
+    if (
+        result.status
+        and old
+        and may_stand_in(settings, old)
+        and not (result.told_to_end or read_stdin)
+    ):
+        return serve_stale(old, f"the command failed with status {result.status}")
+    return result.exit
 
 
 def may_stand_in(settings: Settings, entry: cache.Entry) -> bool:
@@ -199,5 +207,8 @@ def memoize(arguments: Arguments) -> int:
         draft.release()
 
 
+TOOL = Tool("memoize", OPTIONS, memoize, wraps=True, fuses=True)
+
+
 def main() -> None:
-    program.run("memoize", OPTIONS, memoize)
+    program.run(TOOL)

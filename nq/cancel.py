@@ -8,6 +8,7 @@ from common.jobs import joblog
 from common.jobs.joblog import Log
 from common.process import processes, signals
 from common.process.signals import signal
+from common.process.tree import Tree
 from common.state import holders
 
 GRACE = 5.0
@@ -23,7 +24,7 @@ def cancel(logs: list[Log]) -> int:
     for log in [log for log in logs if log not in waiting] + waiting:
         is_over = log in waiting and log.wait(GRACE)
         if not is_over and (pid := _pid_of(log)):
-            tree = processes.Tree(pid, session=pid)
+            tree = Tree(pid, session=pid)
             tree.end(signals.DEFAULT_SEQUENCE, GRACE, partial(_send_to_group, pid))
         if log.wait(GRACE):
             log.wait_for_ending()

@@ -8,7 +8,7 @@ from common.cli import exits
 from common.jobs import joblog
 from common.jobs.joblog import Log
 from common.jobs.queuedir import Queue
-from common.process import command, loop
+from common.process import descriptors, executable, loop
 from common.state import locks
 from nq import park
 from nq.ledger import Previous
@@ -75,14 +75,14 @@ class Job:
 
     def _become_command(self) -> "NoReturn":
         os.environ["NQJOBID"] = self.name
-        path = command.find(self.command[0])
+        path = executable.find(self.command[0])
         # Keeps the lock should the supervisor be killed and the job redirect its output.
-        command.pass_on(1)
+        descriptors.pass_on(1)
         loop.restore()
         try:
-            command.become(path, self.command)
+            executable.become(path, self.command)
         except OSError as error:
-            raise command.cannot_start(path, error.errno or 0) from None
+            raise executable.cannot_start(path, error.errno or 0) from None
 
     def _park(self, blocker: Log) -> None:
         ours = [self.queue.descriptor, self.collar]
@@ -106,7 +106,7 @@ def resume(state: list[str]) -> "NoReturn":
 
 def _drop_inherited_locks(blockers: list[Log]) -> None:
     """A job submitted by a job must not hold the very lock that it waits for."""
-    for descriptor in filter(os.get_inheritable, command.open_descriptors()):
+    for descriptor in filter(os.get_inheritable, descriptors.all_open()):
         writes = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_WRONLY
         if writes and any(os.path.sameopenfile(descriptor, log.descriptor) for log in blockers):
             os.close(descriptor)

@@ -1,12 +1,12 @@
 """nq: a job queue with no daemon."""
 
 import os
-import sys
 import time
 
 from common import program
 from common.cli import exits
-from common.cli.options import STANDARD, Arguments
+from common.cli.options import Arguments
+from common.cli.tool import Tool
 from common.jobs import joblog, queuedir
 from common.jobs.joblog import Log
 from common.jobs.queuedir import Queue
@@ -117,7 +117,7 @@ def clean(queue: Queue) -> int:
 
 
 def nq(arguments: Arguments) -> int:
-    if not sys.argv[1:]:
+    if not arguments.words:
         output.write(2, USAGE.encode())
         return 1
     mode = arguments.one_of(*MODES)
@@ -127,12 +127,10 @@ def nq(arguments: Arguments) -> int:
     if not mode:
         from nq.submit import Submission, submit
 
-        submit(Submission(arguments, sys.argv[1:]))
+        submit(Submission(arguments, arguments.words))
         return 0
     arguments.one_of(mode, "--jobs")
     arguments.one_of(mode, "--if-ok")
-    # Ids are no command, so options may follow them.
-    arguments = Arguments([*STANDARD, *OPTIONS], sys.argv[1:], mixed=True)
     queue, ids = Queue.chosen_by(arguments), queuedir.typed_ids(arguments)
     for typed in ids if mode in ("--wait", "--test") else ():
         if typed.isdigit() or joblog.is_id(f",{typed}"):
@@ -148,5 +146,8 @@ def nq(arguments: Arguments) -> int:
     return show_list(queue, arguments.has("--json")) if mode == "--list" else clean(queue)
 
 
+TOOL = Tool("nq", OPTIONS, nq, needs_arguments=False)
+
+
 def main() -> None:
-    program.run("nq", OPTIONS, nq, needs_arguments=False)
+    program.run(TOOL)

@@ -12,12 +12,12 @@ FOR_JOBS = (
 )
 OPTIONS = (
     *FOR_JOBS,
-    Option("-w --wait"),
+    Option("-w --wait", operands="jobs"),
     Option("--status"),
-    Option("-t --test"),
-    Option("-l --list"),
+    Option("-t --test", operands="jobs"),
+    Option("-l --list", operands="nothing"),
     Option("--json"),
-    Option("-k --kill"),
+    Option("-k --kill", operands="jobs"),
     Option("--all"),
-    Option("--clean"),
+    Option("--clean", operands="nothing"),
 )

@@ -7,8 +7,9 @@ the arguments that `wake` is given must stay readable by later releases.
 import os
 import sys
 
-from common import ROOT, program
-from common.process import command
+from common import program
+from common.cli.tool import ROOT, Tool
+from common.process import descriptors, executable
 
 _WAKE = (
     "import sys; sys.argv[0] = 'nq'; sys.path.append(sys.argv.pop(1));"
@@ -19,10 +20,10 @@ _WAKE = (
 def _flock() -> str | None:
     """util-linux's. BusyBox's cannot exec the command, and would fail only when it is too late."""
     try:
-        path = command.find("flock")
+        path = executable.find("flock")
         with open(path, "rb", buffering=0) as file:
             return path if b"no-fork" in file.read(1024 * 1024) else None
-    except (command.CannotStart, OSError):
+    except (executable.CannotStart, OSError):
         return None
 
 
@@ -35,10 +36,10 @@ def until_unlocked(awaited: int, ours: list[int], role: str, state: list[str]) -
         return
     if not (flock := _flock()):
         return
-    callers = list(filter(os.get_inheritable, command.open_descriptors()))
-    descriptors = [",".join(map(str, numbers)) for numbers in (callers, ours)]
+    callers = list(filter(os.get_inheritable, descriptors.all_open()))
+    lists = [",".join(map(str, numbers)) for numbers in (callers, ours)]
     locale = f"={os.environ['LC_ALL']}" if "LC_ALL" in os.environ else ""
-    python = [sys.executable, "-I", "-S", "-c", _WAKE, ROOT, role, *descriptors, locale, *state]
+    python = [sys.executable, "-I", "-S", "-c", _WAKE, ROOT, role, *lists, locale, *state]
     for descriptor in (awaited, *ours):
         os.set_inheritable(descriptor, True)
     # In any other locale, flock would map its files for as long as it waits.
@@ -60,12 +61,12 @@ def _restore_locale(saved: str) -> None:
 
 
 def wake() -> None:
-    program.run("nq", (), lambda arguments: _resume(*arguments.operands))
+    program.run(Tool("nq", (), lambda arguments: _resume(*arguments.operands)))
 
 
 def _resume(role: str, callers: str, ours: str, locale: str, *state: str) -> int:
     _restore_locale(locale)
-    for descriptor in command.open_descriptors():
+    for descriptor in descriptors.all_open():
         if str(descriptor) in ours.split(","):
             os.set_inheritable(descriptor, False)
         elif str(descriptor) not in callers.split(","):

@@ -7,6 +7,7 @@ from common.cli import exits
 from common.cli.options import Arguments, whole_number
 from common.jobs import joblog
 from common.jobs.queuedir import ARCHIVES, Queue
+from common.process import descriptors
 from common.process.signals import signal
 from common.state import locks
 from common.streams import output
@@ -106,7 +107,7 @@ def _redirect_to_new_log(queue: Queue, draft: str, words: list[str]) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    if os.isatty(0) or 0 in program.closed_streams:
+    if os.isatty(0) or descriptors.was_closed(0):
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 

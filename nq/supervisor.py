@@ -7,7 +7,7 @@ import stat
 from common.cli import exits
 from common.jobs import joblog
 from common.jobs.queuedir import Queue
-from common.process import command, processes, signals
+from common.process import descriptors, processes, signals
 from common.process.signals import signal
 from common.state import locks
 from nq import ledger, park
@@ -20,7 +20,7 @@ _RAREST_LOOK = 1.0
 def let_go_of_caller(keep: list[int]) -> None:
     """Hold none of the caller's descriptors, and outlive the job even at a shutdown."""
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for descriptor in command.open_descriptors():
+    for descriptor in descriptors.all_open():
         if descriptor > 2 and descriptor not in keep:
             os.close(descriptor)
     for number in signals.ENDING:

@@ -6,13 +6,14 @@ import sys
 from common import program
 from common.cli import exits
 from common.cli.options import Arguments
+from common.cli.tool import Tool
 from common.jobs.queuedir import ARCHIVES
-from common.process import command
+from common.process import executable
 from common.process.child import Child
+from common.process.launch import Command
 from nq.options import FOR_JOBS
 from nq.submit import Submission, submit
 
-OPTIONS = FOR_JOBS
 # Its arguments are nqtail, nq and the id.
 WINDOW = """\
 trap 'cancelled=1' INT; "$1" "$3"; trap '' INT QUIT
@@ -26,8 +27,8 @@ def window_command(queue_path: str, job_id: str) -> list[str]:
     # The last slash keeps tmux from taking a final ";" for the end of its command.
     settings = [f"{name}={path and os.path.abspath(path) + '/'}" for name, path in places.items()]
     try:
-        nqtail = os.path.abspath(command.find("nqtail"))
-    except command.CannotStart:
+        nqtail = os.path.abspath(executable.find("nqtail"))
+    except executable.CannotStart:
         raise exits.Failure("nqtail is not on PATH") from None
     nq = os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), "nq")
     return ["env", *settings, "sh", "-c", WINDOW, "sh", nqtail, nq, job_id]
@@ -37,13 +38,17 @@ def open_window(window: list[str], title: str) -> None:
     opener = ["tmux", "new-window", "-d", "-n"] if os.environ.get("TMUX") else ["screen", "-t"]
     # screen has no -d, but it switches to the new window only if its stdin is a terminal.
     with open(os.devnull, "rb") as nothing:
-        status = Child([*opener, title, *window], stdin=nothing.fileno(), foreground=True).finish()
+        status = (
+            Child(Command([*opener, title, *window], foreground=True), stdin=nothing.fileno())
+            .finish()
+            .status
+        )
     if status:
         raise exits.Failure(f"{opener[0]} exited with status {status}")
 
 
 def nqterm(arguments: Arguments) -> int:
-    submission = Submission(arguments, sys.argv[1:])
+    submission = Submission(arguments, arguments.words)
     job_id = submit(submission)
     if os.environ.get("TMUX") or os.environ.get("STY"):
         try:
@@ -54,5 +59,8 @@ def nqterm(arguments: Arguments) -> int:
     return 0
 
 
+TOOL = Tool("nqterm", FOR_JOBS, nqterm, help_file="nq/nqterm-help.txt")
+
+
 def main() -> None:
-    program.run("nqterm", OPTIONS, nqterm, help_file="nq/nqterm-help.txt")
+    program.run(TOOL)

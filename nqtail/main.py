@@ -5,6 +5,7 @@ import os
 from common import program
 from common.cli import exits
 from common.cli.options import Arguments, Option
+from common.cli.tool import Tool
 from common.jobs import joblog, queuedir
 from common.jobs.joblog import Log
 from common.jobs.queuedir import DIRECTORY, Queue
@@ -127,5 +128,8 @@ def nqtail(arguments: Arguments) -> int:
     return 0
 
 
+TOOL = Tool("nqtail", OPTIONS, nqtail, operands="jobs", needs_arguments=False)
+
+
 def main() -> None:
-    program.run("nqtail", OPTIONS, nqtail, needs_arguments=False, mixed=True)
+    program.run(TOOL)

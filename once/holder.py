@@ -27,7 +27,7 @@ def forget(lock: str) -> None:
 
 
 def pid_and_age(lock: str) -> tuple[int, float] | None:
-    """None for a flock(1) or the like, which leaves no record."""
+    """The holder's pid and how long it has held the lock; None if the holder is not a once."""
     from common.state import holders
 
     try:

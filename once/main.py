@@ -5,7 +5,10 @@ import os
 from common import program
 from common.cli import durations, exits
 from common.cli.options import FOREGROUND, Arguments, Option, whole_number
-from common.process import child, command, loop
+from common.cli.tool import Tool
+from common.process import descriptors, loop
+from common.process.child import Child
+from common.process.launch import Command
 from common.state import directories, gates, keys, locks
 from once import holder
 from once.slot import Slot
@@ -28,8 +31,7 @@ class Settings:
         self.jobs = arguments.get("--jobs", whole_number(1, MOST_JOBS), 1)
         self.stuck = arguments.get("--stuck", durations.parse, None)
         self.directory = arguments.text("--dir")
-        self.foreground = arguments.has("--foreground")
-        self.command = arguments.command()
+        self.command = Command.given(arguments)
         if self.stuck is not None and not self.gate.skips:
             raise exits.Failure("--stuck needs --skip")
 
@@ -39,7 +41,7 @@ def find_slots(settings: Settings) -> list[Slot]:
     if label:
         key = keys.of_label(label)
     else:
-        key = keys.of_fields([keys.working_directory(), *settings.command])
+        key = keys.of_fields([keys.working_directory(), *settings.command.words])
     directory = directories.directory("once", settings.directory)
     descriptor = directories.open_directory(directory)
     return [
@@ -67,7 +69,7 @@ def wait_for_slot(slots: list[Slot], gate: gates.Gate) -> Slot | None:
     if len(slots) == 1:
         return wait_at_front(slots, gate)
     # Watching a slot takes a thread, so only the first in line watches them all.
-    line = locks.Line(directories.open_file(f"{slots[-1].path}.queue", os.O_RDONLY))
+    line = locks.WaitQueue(directories.open_file(f"{slots[-1].path}.queue", os.O_RDONLY))
     slot = None
     while slot is None and gate.patience() != 0:
         line.wait(gate.patience())
@@ -120,12 +122,14 @@ def once(arguments: Arguments) -> int:
         return turn_away(settings, slots)
     try:
         exits.log(f"acquired {slot.path}")
-        return child.run(
-            settings.command, settings.foreground, lambda: command.pass_on(slot.descriptor)
-        )
+        child = Child(settings.command, before_exec=lambda: descriptors.pass_on(slot.descriptor))
+        return child.finish().exit
     finally:
         slot.release()
 
 
+TOOL = Tool("once", OPTIONS, once, wraps=True, fuses=True)
+
+
 def main() -> None:
-    program.run("once", OPTIONS, once)
+    program.run(TOOL)

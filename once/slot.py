@@ -36,7 +36,7 @@ class Slot:
         return False
 
     def confirm(self) -> bool:
-        """With the flock in hand, make sure that it counts. If not, it is released."""
+        """Check that the file which we have locked is still the slot's. If not, unlock it."""
         self.survivor = None
         if locks.is_at(self.descriptor, self.path):
             self.survivor = self._mark_directory()
@@ -51,7 +51,7 @@ class Slot:
         self._let_go()
 
     def _create(self) -> None:
-        """The file must be old from its first instant, and so is made under another name.
+        """Create the lock file with an mtime of 0, which takes making it under another name.
 
         A ratelimit with our directory and label would take a new file for a recent run.
         """

@@ -6,7 +6,10 @@ import time
 from common import program
 from common.cli import durations, exits
 from common.cli.options import FOREGROUND, Arguments, Option, whole_number
-from common.process import child, command, loop
+from common.cli.tool import Tool
+from common.process import executable, loop
+from common.process.child import Child
+from common.process.launch import Command
 from common.state import directories, gates, keys, locks
 
 OPTIONS = (
@@ -27,8 +30,7 @@ class Settings:
         self.interval = arguments.get("--interval", durations.parse, 1.0)
         self.count = arguments.get("--count", whole_number(1, 100_000), 1)
         self.directory = arguments.text("--dir")
-        self.foreground = arguments.has("--foreground")
-        self.command = arguments.command()
+        self.command = Command.given(arguments)
 
 
 def stamp(path: str) -> None:
@@ -79,13 +81,13 @@ def claim_in(directory: str, settings: Settings, path: str) -> float:
 
 
 def wait_for_slot(settings: Settings, path: str, cooldown: float) -> float:
-    """Returns as `claim` does."""
+    """Wait for our turn and claim a slot. Returns 0, or the cooldown left when time ran out."""
     queue = directories.work_in(
         "ratelimit",
         settings.directory,
         lambda _: directories.open_file(f"{path}.queue", os.O_RDONLY),
     )
-    line = locks.Line(queue)
+    line = locks.WaitQueue(queue)
     while cooldown and (patience := settings.gate.patience()) != 0:
         if line.first:
             loop.sleep(loop.sooner(patience, cooldown))
@@ -98,9 +100,9 @@ def wait_for_slot(settings: Settings, path: str, cooldown: float) -> float:
 
 def ratelimit(arguments: Arguments) -> int:
     settings = Settings(arguments)
-    command.find(settings.command[0])  # A typo must not spend the slot.
+    executable.find(settings.command.words[0])  # A typo must not spend the slot.
     label = settings.gate.label
-    key = keys.of_label(label) if label else keys.of_fields(settings.command)
+    key = keys.of_label(label) if label else keys.of_fields(settings.command.words)
     path = f"{directories.directory('ratelimit', settings.directory)}/{key}"
     cooldown = claim(settings, path)
     if cooldown and settings.gate.waits:
@@ -108,8 +110,11 @@ def ratelimit(arguments: Arguments) -> int:
         cooldown = wait_for_slot(settings, path, cooldown)
     if cooldown:
         return settings.gate.turn_away(f"cooldown {durations.show(cooldown)} remaining")
-    return child.run(settings.command, settings.foreground)
+    return Child(settings.command).finish().exit
+
+
+TOOL = Tool("ratelimit", OPTIONS, ratelimit, wraps=True, fuses=True)
 
 
 def main() -> None:
-    program.run("ratelimit", OPTIONS, ratelimit)
+    program.run(TOOL)

@@ -5,10 +5,13 @@ import os
 from common import program
 from common.cli import durations, exits
 from common.cli.options import FOREGROUND, Arguments, Option, whole_number
-from common.process import command, loop, signals
-from common.process.child import Child
+from common.cli.tool import Tool
+from common.process import executable, loop, signals
+from common.process.child import Child, Result
+from common.process.launch import Command
 from common.process.signals import signal
 from common.streams import output
+from common.streams.capture import Capture
 from common.streams.spool import Spool
 from retry import backoff, replay
 
@@ -62,8 +65,7 @@ class Settings:
         self.codes = {code for codes in arguments.all("--code", parse_codes) for code in codes}
         self.last_output = arguments.has("--last-output")
         self.pattern = arguments.get("--match", parse_pattern, None)
-        self.foreground = arguments.has("--foreground")
-        self.command = arguments.command()
+        self.command = Command.given(arguments)
 
 
 class Attempt:
@@ -73,9 +75,8 @@ class Attempt:
         self.settings = settings
         self.number = number
         self.deadline = deadline
-        self.status = self.outcome = 0
-        self.started = True
-        self.interrupted = self.out_of_time = False
+        self.result = Result()
+        self.out_of_time = False
         self.held = Spool(1) if settings.last_output else None
         self.matchers: list[Matcher] = []
 
@@ -86,10 +87,10 @@ class Attempt:
             child = self._start(source)
             stdin.feed(last=self.number == self.settings.most)
             self._supervise(child)
-        except command.CannotStart as failure:
+        except executable.CannotStart as failure:
             exits.say(str(failure))
-            self.status = self.outcome = failure.status
-            self.started = False
+            self.result.status = self.result.exit = failure.status
+            self.result.started = False
         finally:
             stdin.close()
 
@@ -100,42 +101,32 @@ class Attempt:
             self.matchers = [Matcher(self.settings.pattern, self.held or 1)]
             if self.held or not output.same_destination(1, 2):
                 self.matchers.append(Matcher(self.settings.pattern, 2))
-        return Child(
-            self.settings.command,
-            stdin=stdin,
-            stdout=self.matchers[0] if self.matchers else self.held,
-            stderr=self.matchers[-1] if self.matchers else None,
-            foreground=self.settings.foreground,
-        )
+            capture = Capture(self.matchers[0], self.matchers[-1])
+        else:
+            capture = Capture(self.held)
+        return Child(self.settings.command, capture, stdin=stdin)
 
     def _supervise(self, child: Child) -> None:
         timeout, left = self.settings.timeout, loop.remaining(self.deadline)
         total_is_nearer = left is not None and (timeout is None or left <= timeout)
-        timed_out = not child.wait(left if total_is_nearer else timeout)
-        if timed_out:
+        if not child.wait(left if total_is_nearer else timeout):
             self.out_of_time = total_is_nearer
             limit = (self.settings.total_timeout if total_is_nearer else timeout) or 0
             loop.announce(
                 exits.log, f"attempt {self.number} timed out after {durations.show(limit)}"
             )
             child.terminate(self.settings.signals, min(limit / 2, LONGEST_GRACE))
-        self.status = child.finish(loop.remaining(self.deadline))
-        self.outcome = child.outcome
-        self.interrupted = bool(child.told_to_end)
-        self.out_of_time = self.out_of_time or (child.abandoned and not self.interrupted)
-        if timed_out and self.status == 0:
-            self.status = self.outcome = exits.TIMED_OUT
-        # A wrapper of ours between us and a mistyped command reports it the same way.
-        if self.status in (exits.CANNOT_RUN, exits.NOT_FOUND) and child.wrapper:
-            self.started = False
+        self.result = child.finish(loop.remaining(self.deadline))
+        if self.result.output == "late" and not self.result.told_to_end:
+            self.out_of_time = True
 
     def deserves_another(self) -> bool:
-        codes = self.settings.codes
-        if self.interrupted or self.out_of_time or not output.has_reader(1):
+        codes, result = self.settings.codes, self.result
+        if result.told_to_end or self.out_of_time or not output.has_reader(1):
             return False
-        if self.status and self.matchers and not any(each.matched for each in self.matchers):
+        if result.status and self.matchers and not any(each.matched for each in self.matchers):
             return False
-        return self.status in codes if codes else self.status != 0 and self.started
+        return result.status in codes if codes else result.status != 0 and result.started
 
     def emit_held_output(self, stream: int) -> None:
         if self.held and self.held.size:
@@ -154,10 +145,9 @@ def pause(seconds: float) -> None:
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
             loop.act_as_usual(number)
 
-    loop.start()
-    loop.listeners.append(on_signal)
+    loop.add_listener(on_signal)
     loop.sleep(seconds)
-    loop.listeners.remove(on_signal)
+    loop.remove_listener(on_signal)
 
 
 def retry(arguments: Arguments) -> int:
@@ -169,7 +159,7 @@ def retry(arguments: Arguments) -> int:
         number += 1
         attempt = Attempt(settings, number, deadline)
         attempt.run(stdin)
-        report = f"attempt {number} exit {attempt.status}"
+        report = f"attempt {number} exit {attempt.result.status}"
         again = attempt.deserves_another()
         if not again or number == settings.most:
             attempt.emit_held_output(1)
@@ -178,7 +168,7 @@ def retry(arguments: Arguments) -> int:
                 exits.log(f"reached max {number} attempts")
             if attempt.out_of_time:
                 break
-            return attempt.outcome
+            return attempt.result.exit
         delay, left = next_delay(settings, number), loop.remaining(deadline)
         exits.log(f"{report}; sleeping {durations.show(delay)}")
         if left is not None and left <= delay:
@@ -188,10 +178,13 @@ def retry(arguments: Arguments) -> int:
         attempt.emit_held_output(2)
         pause(delay)
         if not output.has_reader(1):
-            return attempt.outcome
+            return attempt.result.exit
     exits.log(f"reached total timeout {durations.show(settings.total_timeout or 0)}")
     return exits.TIMED_OUT
 
 
+TOOL = Tool("retry", OPTIONS, retry, wraps=True, fuses=True)
+
+
 def main() -> None:
-    program.run("retry", OPTIONS, retry)
+    program.run(TOOL)

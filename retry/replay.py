@@ -18,10 +18,10 @@ class Stdin:
         return None
 
     def feed(self, last: bool) -> None:
-        """The attempt has started."""
+        """Called when the attempt has started."""
 
     def close(self) -> None:
-        """The attempt is over."""
+        """Called when the attempt is over."""
 
 
 class Rewound(Stdin):

@@ -5,9 +5,12 @@ import os
 from common import program
 from common.cli import exits
 from common.cli.options import FOREGROUND, Arguments, Option
+from common.cli.tool import Tool
 from common.process import loop
 from common.process.child import Child
+from common.process.launch import Command
 from common.streams import output
+from common.streams.capture import Capture
 from common.streams.spool import Spool
 
 OPTIONS = (Option("-e --stderr"), Option("-q --quiet"), FOREGROUND)
@@ -15,10 +18,9 @@ OPTIONS = (Option("-e --stderr"), Option("-q --quiet"), FOREGROUND)
 
 class Settings:
     def __init__(self, arguments: Arguments) -> None:
-        self.command = arguments.command()
+        self.command = Command.given(arguments)
         self.quiet = arguments.has("--quiet")
         self.hold_stderr = self.quiet or arguments.has("--stderr")
-        self.foreground = arguments.has("--foreground")
 
 
 class Block(Spool):
@@ -57,18 +59,20 @@ def choose_blocks(settings: Settings) -> tuple[Block, Block | None]:
 def spew(arguments: Arguments) -> int:
     settings = Settings(arguments)
     stdout, stderr = choose_blocks(settings)
-    child = Child(settings.command, stdout=stdout, stderr=stderr, foreground=settings.foreground)
-    status = child.finish()
+    result = Child(settings.command, Capture(stdout, stderr)).finish()
     blocks = [block for block in (stdout, stderr) if block]
     for block in blocks:
-        if block.size and not (settings.quiet and status == 0):
+        if block.size and not (settings.quiet and result.status == 0):
             exits.log(f"emitting {block.size} bytes")
             loop.deliver(loop.Task(block.emit))
     for block in blocks:
         if block.overflow:
             raise block.overflow
-    return child.outcome
+    return result.exit
+
+
+TOOL = Tool("spew", OPTIONS, spew, wraps=True, fuses=True)
 
 
 def main() -> None:
-    program.run("spew", OPTIONS, spew)
+    program.run(TOOL)

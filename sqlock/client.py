@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from common.cli import exits
-from common.process import command, signals
+from common.process import executable, signals
 from common.process.signals import signal
 
 _GOODBYE_PATIENCE = 0.2
@@ -16,12 +16,12 @@ def find(candidates: Sequence[str], package: str) -> str:
     """The client that SQLOCK_CLIENT names, or the first of the usual ones."""
     if named := os.environ.get("SQLOCK_CLIENT"):
         try:
-            return command.find(named)
-        except command.CannotStart as failure:
+            return executable.find(named)
+        except executable.CannotStart as failure:
             raise exits.Failure(f"invalid SQLOCK_CLIENT: {failure}") from None
     for name in candidates:
-        with suppress(command.CannotStart):
-            return command.find(name)
+        with suppress(executable.CannotStart):
+            return executable.find(name)
     wanted = " or ".join(candidates)
     raise exits.Failure(f"no {wanted} client on PATH: install {package}, or set SQLOCK_CLIENT")
 

@@ -9,7 +9,8 @@ from functools import partial
 from typing import TypeVar
 
 from common.cli import durations, exits
-from common.process import loop, processes, signals
+from common.process import loop, signals
+from common.process.tree import Tree
 from sqlock.backend import Backend
 from sqlock.link import KeeperEnd
 from sqlock.settings import Settings
@@ -163,7 +164,5 @@ class Keeper:
         if pid and not self.link.command_is_over:
             leads_group = not self.settings.foreground
             send = partial(signals.send, -pid if leads_group else pid)
-            processes.Tree(pid, leads_group).end(
-                signals.DEFAULT_SEQUENCE, self.settings.grace, send
-            )
+            Tree(pid, leads_group).end(signals.DEFAULT_SEQUENCE, self.settings.grace, send)
         self.link.disarm()

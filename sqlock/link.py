@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from common import program
-from common.process import command, loop, processes, signals
+from common.process import descriptors, executable, loop, processes, signals
 from common.process.signals import signal
 
 
@@ -28,7 +28,7 @@ class Tripwire:
             fcntl.fcntl(self.reader, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(self.reader, fcntl.F_SETOWN, owner)
             fcntl.fcntl(self.reader, fcntl.F_SETFL, os.O_ASYNC)
-            command.pass_on(self.reader)
+            descriptors.pass_on(self.reader)
 
     def disarm(self) -> None:
         fcntl.fcntl(self.reader, fcntl.F_SETFL, 0)
@@ -127,13 +127,13 @@ class CallerEnd:
 
 def _detach(spared: list[int]) -> None:
     os.setsid()
-    command.rename_process("lock-keeper")  # Out of the way of `pkill -STOP sqlock`.
+    executable.rename_process("lock-keeper")  # Out of the way of `pkill -STOP sqlock`.
     # At a shutdown everyone is sent TERM, and the command needs the lock until it has ended.
     for number in signals.FORWARDED:
         signal.signal(number, signal.SIG_IGN)
     loop.restore()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in filter(os.get_inheritable, command.open_descriptors()):
+    for descriptor in filter(os.get_inheritable, descriptors.all_open()):
         if descriptor not in (2, *spared):
             os.dup2(nothing, descriptor, inheritable=False)

@@ -2,22 +2,10 @@
 
 from common.cli import durations
 from common.cli.exits import Failure
-from common.cli.options import FOREGROUND, Arguments, Option
+from common.cli.options import Arguments
 from common.state import gates, keys
 from sqlock import url
 from sqlock.backend import Backend
-
-OPTIONS = (
-    Option("-u --url", "URL", env="SQLOCK_URL"),
-    Option("--defaults-file", "FILE"),
-    Option("--connect-timeout", "DUR"),
-    *gates.OPTIONS,
-    Option("--hold", "DUR"),
-    Option("-i --interval", "DUR"),
-    Option("--lease", "DUR"),
-    Option("-g --grace", "DUR"),
-    FOREGROUND,
-)
 
 
 def parse_lease(text: str) -> float:

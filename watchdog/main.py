@@ -6,9 +6,12 @@ import time
 from common import program
 from common.cli import durations, exits
 from common.cli.options import FOREGROUND, Arguments, Option
-from common.process import loop, signals
+from common.cli.tool import Tool
+from common.process import descriptors, loop, signals
 from common.process.child import Child
+from common.process.launch import Command
 from common.streams import output
+from common.streams.capture import Capture
 from common.streams.pump import Sink
 
 OPTIONS = (
@@ -32,8 +35,7 @@ class Settings:
         self.report = arguments.has("--report")
         self.on_stall = arguments.text("--on-stall")
         self.pty = arguments.has("--pty")
-        self.foreground = arguments.has("--foreground")
-        self.command = arguments.command()
+        self.command = Command.given(arguments)
 
 
 class Watched(Sink):
@@ -68,7 +70,7 @@ class Watched(Sink):
         output.write(self.destination, data)
 
     def last_progress(self) -> float:
-        """Waiting for a slow reader is not the command's fault."""
+        """When output last moved. Time spent waiting for a slow reader counts as progress."""
         return time.monotonic() if self._passing else self._passed_at
 
 
@@ -86,27 +88,26 @@ def stalls(child: Child, streams: list[Watched], idle: float) -> bool:
 def run_hook(script: str, pid: int, grace: float) -> None:
     os.environ["WATCHDOG_PID"] = str(pid)
     # Its output is diagnosis, and must not mix with the command's.
-    destination = "/dev/null" if 2 in program.closed_streams else "&2"
-    hook = Child(["/bin/sh", "-c", f"exec >{destination} </dev/null; {script}"])
+    destination = "/dev/null" if descriptors.was_closed(2) else "&2"
+    hook = Child(Command(["/bin/sh", "-c", f"exec >{destination} </dev/null; {script}"]))
     if not hook.wait(grace):
         hook.terminate([signals.signal.SIGKILL], 0)
     hook.finish()
 
 
 def handle_stall(settings: Settings, child: Child) -> None:
-    from common.process.processes import Tree
     from watchdog import report
 
     message = f"stalled: no output for {durations.show(settings.idle)}; ending pid {child.pid}"
     loop.announce(exits.say, message)
-    tree = Tree(child.pid, leads_group=not child.foreground)
+    tree = child.tree()
     if settings.report:
         loop.announce(report.show, report.describe(tree.members()))
     try:
         if settings.on_stall:
             run_hook(settings.on_stall, child.pid, settings.grace)
     finally:
-        tree.end(settings.signals, settings.grace, child.send)
+        child.terminate(settings.signals, settings.grace)
 
 
 def watchdog(arguments: Arguments) -> int:
@@ -114,19 +115,15 @@ def watchdog(arguments: Arguments) -> int:
     streams = [Watched(1)]
     if settings.watch_stderr and not output.same_destination(1, 2):
         streams.append(Watched(2))
-    child = Child(
-        settings.command,
-        stdout=streams[0],
-        stderr=streams[-1] if settings.watch_stderr else None,
-        pty=settings.pty,
-        foreground=settings.foreground,
-    )
-    stalled = stalls(child, streams, settings.idle)
-    if stalled:
+    stderr = streams[-1] if settings.watch_stderr else None
+    child = Child(settings.command, Capture(streams[0], stderr, settings.pty))
+    if stalls(child, streams, settings.idle):
         handle_stall(settings, child)
-    status = child.finish()
-    return exits.TIMED_OUT if stalled and status == 0 else child.outcome
+    return child.finish().exit
+
+
+TOOL = Tool("watchdog", OPTIONS, watchdog, wraps=True, fuses=True)
 
 
 def main() -> None:
-    program.run("watchdog", OPTIONS, watchdog)
+    program.run(TOOL)

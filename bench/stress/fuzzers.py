@@ -3,17 +3,16 @@
 import os
 import sys
 from contextlib import suppress
-from importlib import import_module
 
 import atheris
 
 # Our short cut would load modules behind the back of atheris.
-import common
+from common import suite
 
 sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "common"]
-with atheris.instrument_imports(include=["common", "lq", *common.WRAPPERS]):
+with atheris.instrument_imports(include=["common", *suite.COMMANDS]):
     from common.cli import durations, exits
-    from common.cli.options import STANDARD, Arguments, whole_number
+    from common.cli.options import Arguments, whole_number
     from common.process import signals
     from lq import main as lq_main
     from lq.server import routes
@@ -22,7 +21,7 @@ with atheris.instrument_imports(include=["common", "lq", *common.WRAPPERS]):
     from lq.server.http import Reader, Refusal
     from lq.stores.memory import MemoryStore
 
-    TOOLS = [import_module(f"{name}.main") for name in (*common.WRAPPERS, "nq", "sqlock", "lq")]
+    TOOLS = suite.installed()
 
 GUARDS = Guards(b"", "127.0.0.1"), Guards(b"token", "127.0.0.1")
 CONVERTERS = durations.parse, signals.parse, whole_number(1, 255), lq_main.parse_size
@@ -76,16 +75,16 @@ def options(data):
     tool = TOOLS[sum(data[:1]) % len(TOOLS)]
     words = os.fsdecode(data[1:]).split("\0")
     try:
-        arguments = Arguments([*STANDARD, *tool.OPTIONS], words, mixed=tool is lq_main)
-        if tool is not lq_main:
+        arguments = Arguments(tool.all_options, words, tool.operands)
+        if tool.operands == "command" and not any(each.operands for each in tool.options):
             assert arguments.operands == words[len(words) - len(arguments.operands) :]
-        for option in tool.OPTIONS:
+        for option in tool.options:
             for convert in CONVERTERS:
                 with suppress(exits.Failure):
                     arguments.all(option.name, convert)
         # The others' settings open the files and directories that they name.
-        if tool.__name__ in ("retry.main", "watchdog.main"):
-            tool.Settings(arguments)
+        if tool.name in ("retry", "watchdog"):
+            sys.modules[suite.COMMANDS[tool.name]].Settings(arguments)
     except exits.Failure as failure:
         assert_one_line(failure)
 

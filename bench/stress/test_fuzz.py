@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from bench.stress import SECONDS, SEED
-from common import ROOT, WRAPPERS
+from common import suite
 from tests.support.helpers import need, run
 from tests.support.lq_server import raw_request
 
@@ -21,8 +21,8 @@ REQUESTS = [
 
 
 def command_lines():
-    for number, tool in enumerate((*WRAPPERS, "nq", "sqlock", "lq")):
-        for flag in re.findall(rb" (--?[a-z][-a-z]*)", Path(ROOT, tool, "help.txt").read_bytes()):
+    for number, tool in enumerate(suite.installed()):
+        for flag in re.findall(rb" (--?[a-z][-a-z]*)", tool.help().encode()):
             yield bytes([number]) + flag + b"\0" + b"1\0true"
 
 

@@ -8,8 +8,8 @@ CANNOT_RUN = 126
 NOT_FOUND = 127
 SIGNALLED = 128
 
-tool = "runutils"
-verbose = False
+_tool = "runutils"
+_verbose = False
 
 
 class Failure(Exception):
@@ -48,13 +48,23 @@ def cannot(action: str, operand: str, error: OSError) -> Failure:
     return Failure(f"cannot {action}: {error.strerror}: '{operand}'")
 
 
+def speak_as(tool: str, verbose: bool = False) -> None:
+    """Set the name that begins our messages, and whether `log` prints."""
+    global _tool, _verbose
+    _tool, _verbose = tool, verbose
+
+
+def is_verbose() -> bool:
+    return _verbose
+
+
 def say(message: str) -> None:
     try:
-        os.write(2, f"{tool}: {printable(message)}\n".encode())
+        os.write(2, f"{_tool}: {printable(message)}\n".encode())
     except OSError:
         return  # There is nowhere left to complain.
 
 
 def log(message: str) -> None:
-    if verbose:
+    if _verbose:
         say(message)

@@ -2,16 +2,20 @@
 
 import os
 
-from common.cli.options import DASHES, TYPOGRAPHIC_DASH
-
+# What word processors and web pages make of - and --.
+_DASHES = ("\u2010", "\u2011", "\u2013", "\u2014", "\u2212")
 _CURLY_QUOTES = set("\u2018\u2019\u201c\u201d\u201e")
 _SHELL_BUILTINS = ("cd", "source", ".", "export", "exit", "eval", "exec", "for", "while", "if")
 
 
+def for_dash(text: str) -> str:
+    return "that is a typographic dash; type - or --" if text.startswith(_DASHES) else ""
+
+
 def for_typography(text: str) -> str:
-    """What a word processor or web page did to it, if anything."""
-    if text.startswith(DASHES):
-        return TYPOGRAPHIC_DASH
+    """What a word processor or web page did to the text, if anything."""
+    if hint := for_dash(text):
+        return hint
     return "those are curly quotes; type ' or \"" if _CURLY_QUOTES.intersection(text) else ""
 
 

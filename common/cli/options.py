@@ -12,24 +12,26 @@ if TYPE_CHECKING:
     Value = TypeVar("Value")
     Default = TypeVar("Default")
 
-# What word processors and web pages make of - and --.
-DASHES = ("\u2010", "\u2011", "\u2013", "\u2014", "\u2212")
-TYPOGRAPHIC_DASH = "that is a typographic dash; type - or --"
+_COMMAND_STARTS_AT = {"command": 1, "queue": 2}
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
 class Option:
     """`Option("-n --max", "N")` takes a value; one with no placeholder is a flag.
 
-    Settings are looked up by `name`, the first long spelling. `choices` is for completions.
+    Settings are looked up by `name`, the first long spelling. `choices` is for completions. A flag
+    with `operands` changes what the words after the options are.
     """
 
-    def __init__(self, spellings: str, value: str = "", env: str = "", choices: str = "") -> None:
+    def __init__(
+        self, spellings: str, value: str = "", env: str = "", choices: str = "", operands: str = ""
+    ) -> None:
         self.spellings = spellings.split()
         self.name = next((word for word in self.spellings if word[1] == "-"), spellings)
         self.value = value
         self.env = env
         self.choices = choices
+        self.operands = operands
 
 
 COMPLETIONS = Option("--completions", "SHELL", choices="bash zsh fish")
@@ -38,26 +40,36 @@ FOREGROUND = Option("--foreground")
 
 
 class Arguments:
-    """A parsed command line: the options given, and the words after them."""
+    """A parsed command line: the options given, and the operands.
 
-    def __init__(self, table: "Sequence[Option]", words: list[str], mixed: bool = False) -> None:
-        """With `mixed`, options may also follow operands, up to `--`."""
+    Where the options end depends on what the operands are:
+
+    - `command`: at the first operand.
+    - `queue`, which is one word and then a command: at the second.
+    - any other kind (`jobs`, `subcommand`, `words`, `nothing`): only at `--`.
+    """
+
+    def __init__(self, table: "Sequence[Option]", words: list[str], kind: str = "command") -> None:
+        self.words = words
+        self.operands: list[str] = []
         self._options = {word: option for option in table for word in option.spellings}
         self._given: dict[str, list[str]] = {}
-        self.operands: list[str] = []
         self._unread = words[::-1]
         while self._unread:
             word = self._unread.pop()
             if word == "--":
-                break
-            if word.startswith("--"):
+                if kind != "queue" or self.operands or not self._unread:
+                    break
+                self.operands.append(self._unread.pop())
+            elif word.startswith("--"):
                 spelling, equals, value = word.partition("=")
                 self._store(spelling, value if equals else None)
             elif word.startswith("-") and word != "-":
                 self._read_cluster(word)
             else:
                 self.operands.append(word)
-                if not mixed:
+                modes = [each.operands for each in table if each.operands and self.has(each.name)]
+                if len(self.operands) == _COMMAND_STARTS_AT.get(modes[0] if modes else kind):
                     break
         self.operands += self._unread[::-1]
 
@@ -140,12 +152,16 @@ class Arguments:
             raise Failure(f"{' and '.join(given)} are mutually exclusive")
         return given[0] if given else ""
 
-    def command(self) -> list[str]:
-        if not self.operands:
+    def command(self, after: int = 0) -> list[str]:
+        """The command to run: the operands, but for the first `after`."""
+        if not (words := self.operands[after:]):
             raise Failure("no command given (see --help)")
-        if self.operands[0].startswith(DASHES):
-            raise Failure(f"unknown flag: {self.operands[0]} ({TYPOGRAPHIC_DASH})")
-        return self.operands
+        if not words[0].isascii():
+            from common.cli import hints
+
+            if hint := hints.for_dash(words[0]):
+                raise Failure(f"unknown flag: {words[0]} ({hint})")
+        return words
 
 
 def whole_number(least: int = 0, most: int | None = None) -> "Callable[[str], int]":

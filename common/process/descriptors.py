@@ -1,8 +1,39 @@
-"""The limit on open files, for a tool that holds one for each job or client."""
+"""This process's open files."""
+
+import fcntl
+import os
+
+_closed_streams: list[int] = []
+
+
+def fill_closed_streams() -> None:
+    """Keep our files off 0, 1 and 2. The stand-ins refuse writes, and close again on exec."""
+    _closed_streams.clear()
+    while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
+        _closed_streams.append(descriptor)
+    os.close(descriptor)
+
+
+def was_closed(stream: int) -> bool:
+    """Whether our caller left that standard stream closed."""
+    return stream in _closed_streams
+
+
+def all_open() -> list[int]:
+    try:
+        numbers = list(map(int, os.listdir("/proc/self/fd")))
+    except OSError:
+        numbers = list(range(min(os.sysconf("SC_OPEN_MAX"), 65536)))
+    return [number for number in numbers if os.path.exists(number)]
+
+
+def pass_on(descriptor: int) -> None:
+    """Make a copy that survives exec, above the numbers that shell scripts redirect."""
+    fcntl.fcntl(descriptor, fcntl.F_DUPFD, 10)
 
 
 def raise_limit() -> int:
-    """As far as allowed. Returns the limit now in force."""
+    """Raise the limit on open files as far as allowed, and return it."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

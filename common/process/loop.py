@@ -21,8 +21,7 @@ PARTING_GRACE = 2.0
 _SENT_BY_KERNEL = 0x80
 _THREAD_STACK = 512 * 1024
 
-# Each gets every signal, and whether the terminal sent it. With none, signals act as usual.
-listeners: "list[Callable[[int, bool], None]]" = []
+_listeners: "list[Callable[[int, bool], None]]" = []
 # When we last went on after being suspended.
 resumed_at = 0.0
 
@@ -56,8 +55,18 @@ def restore() -> None:
             signal.SIGCHLD, signal.SIG_IGN if _child_signal_was_ignored else signal.SIG_DFL
         )
         _watched.clear()
-        listeners.clear()
+        _listeners.clear()
         signal.pthread_sigmask(signal.SIG_SETMASK, _entry_mask)
+
+
+def add_listener(listener: "Callable[[int, bool], None]") -> None:
+    """Call it with each signal and whether the terminal sent it. With none, they act as usual."""
+    start()
+    _listeners.append(listener)
+
+
+def remove_listener(listener: "Callable[[int, bool], None]") -> None:
+    _listeners.remove(listener)
 
 
 def wake() -> None:
@@ -95,21 +104,21 @@ class Task:
             raise self.error
 
 
-class Bell:
-    """Lets one thread wait until another has something for it."""
+class Semaphore:
+    """A binary semaphore: one thread waits until another posts."""
 
     def __init__(self) -> None:
-        self._silent = _thread.allocate_lock()
-        self._silent.acquire()
+        self._lock = _thread.allocate_lock()
+        self._lock.acquire()
 
-    def ring(self) -> None:
+    def post(self) -> None:
         try:
-            self._silent.release()
+            self._lock.release()
         except RuntimeError:
-            return  # The last ring has not been heard yet.
+            return  # The last post has not been taken yet.
 
     def wait(self, timeout: float | None = None) -> bool:
-        return self._silent.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+        return self._lock.acquire(timeout=-1 if timeout is None else max(timeout, 0))
 
 
 def wait(condition: "Callable[[], object]", timeout: float | None = None) -> bool:
@@ -118,7 +127,7 @@ def wait(condition: "Callable[[], object]", timeout: float | None = None) -> boo
     _handle_pending()
     if condition() or (timeout is not None and timeout <= 0):
         return bool(condition())
-    cancel = Bell()
+    cancel = Semaphore()
     clock = None if timeout is None else Task(cancel.wait, timeout)
     try:
         while not condition():
@@ -128,7 +137,7 @@ def wait(condition: "Callable[[], object]", timeout: float | None = None) -> boo
             _handle_pending()
         return True
     finally:
-        cancel.ring()
+        cancel.post()
 
 
 def sleep(seconds: float) -> None:
@@ -189,9 +198,9 @@ def _handle_next() -> None:
         number, from_terminal = signal.sigwait(_watched), False
     if number == signal.SIGCONT:
         resumed_at = time.monotonic()
-    for listener in listeners[:]:
+    for listener in _listeners[:]:
         listener(number, from_terminal)
-    if not listeners:
+    if not _listeners:
         act_as_usual(number)
 
 

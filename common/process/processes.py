@@ -1,21 +1,11 @@
-"""The process table, and ending a command's whole tree. Imported only when it comes to that."""
+"""The process table: from /proc on Linux, and elsewhere from ps."""
 
 import os
 import select
 import time
 
-from common.cli import exits
-from common.process import loop, signals
-from common.process.signals import signal
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
 _POLL_INTERVAL = 0.05
 _SESSION_SCANS = 4
-# A process in uninterruptible sleep outlasts KILL for as long as its device does not answer.
-_KILL_PATIENCE = 5.0
 
 
 class Process:
@@ -81,7 +71,7 @@ def living() -> list[Process]:
 
 
 def in_session(session: int) -> list[int]:
-    """Some live members of a session, unless there are none. Far cheaper than `living`."""
+    """Live members of a session: at least one if there is any. Far cheaper than `living`."""
     if not has_proc():
         return [process.pid for process in _from_ps() if process.session == session]
     seen: set[int] = set()
@@ -103,7 +93,7 @@ def _session_of(pid: int) -> int | None:
 
 
 def parent_of(pid: int) -> int:
-    """Even of a zombie; 0 if /proc does not tell."""
+    """The parent of a process, even of a zombie; 0 if /proc does not tell."""
     fields = _stat_fields(pid)
     return int(fields[1]) if fields else 0
 
@@ -124,7 +114,7 @@ def ancestors(pid: int) -> list[int]:
 
 
 def wait_for_exit(pid: int, timeout: float | None = None) -> None:
-    """Block until a process that need not be our child has ended, or for a while at least."""
+    """Wait for any process to end. Without pidfds this returns early, so check afterwards."""
     try:
         descriptor = os.pidfd_open(pid)
     except ProcessLookupError:
@@ -136,64 +126,3 @@ def wait_for_exit(pid: int, timeout: float | None = None) -> None:
     poller.register(descriptor, select.POLLIN)
     poller.poll(None if timeout is None else min(timeout, 86400) * 1000)
     os.close(descriptor)
-
-
-class Tree:
-    """A process, its group, and their descendants, remembered even once they are orphaned."""
-
-    def __init__(self, root: int, leads_group: bool = True, session: int | None = None) -> None:
-        self._groups = {root} if leads_group else set()
-        self._session = session
-        self._known = {process.identity} if (process := find(root)) else set()
-        self.members()
-
-    def members(self) -> list[Process]:
-        """Look again, and return those that are alive."""
-        members: dict[int, Process] = {}
-        others = [process for process in living() if process.pid != os.getpid()]
-        while added := [process for process in others if self._belongs(process, members)]:
-            members.update((process.pid, process) for process in added)
-            self._groups.update(process.pid for process in added if process.group == process.pid)
-            others = [process for process in others if process.pid not in members]
-        self._known = {process.identity for process in members.values()}
-        # The number of an empty group is free for a stranger to take.
-        self._groups &= {process.group for process in members.values()}
-        return list(members.values())
-
-    def _belongs(self, process: Process, members: dict[int, Process]) -> bool:
-        return (
-            process.identity in self._known
-            or process.parent in members
-            or process.group in self._groups
-            or process.session == self._session
-        )
-
-    def end(self, sequence: "Sequence[int]", grace: float, send: "Callable[[int], None]") -> None:
-        """Polite signals go through `send`, `grace` apart; KILL reaches whatever is left."""
-        for number in sequence[:-1]:
-            send(number)
-            send(signal.SIGCONT)
-            loop.announce(exits.log, f"sent SIG{signals.name(number)}")
-            if self._wait_until_gone(grace):
-                return
-        if self._kill():
-            loop.announce(exits.log, "sent SIGKILL")
-        deadline = time.monotonic() + _KILL_PATIENCE
-        while not self._wait_until_gone(_POLL_INTERVAL) and time.monotonic() < deadline:
-            self._kill()
-
-    def _kill(self) -> bool:
-        members = self.members()
-        for group in self._groups - {os.getpgrp()}:
-            signals.send(-group, signal.SIGKILL)
-        for process in members:
-            signals.send(process.pid, signal.SIGKILL)
-        return bool(members)
-
-    def _wait_until_gone(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        while members := self.members():
-            if not loop.remaining(deadline):
-                return False
-            loop.call(wait_for_exit, members[0].pid, loop.remaining(deadline))
-        return True

@@ -1,55 +1,48 @@
-"""A wrapper whose command is another wrapper forks it, and spares it a second interpreter.
-
-This is the one place where a tool is loaded by name.
-"""
+"""Fusing: a wrapper whose command is another wrapper forks it, and spares it an interpreter."""
 
 import os
 import sys
 
-from common import WRAPPERS, program
-from common.cli import exits
-from common.process import command
+from common import suite
+from common.process import descriptors, executable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import ModuleType
     from typing import NoReturn
 
-# Where this installation's scripts are. Found once, for all the wrappers of a stack.
-_scripts = ""
+# The real path of the outermost wrapper's launcher, beside which are its installation's others.
+_launcher = ""
 
 
-def load(module: str) -> "ModuleType":
-    __import__(module)
-    return sys.modules[module]
-
-
-def way_to_become(tool: str, path: str, words: list[str]) -> "Callable[[str, list[str]], NoReturn]":
-    """In place of exec if the wrapper at that path is of this installation."""
-    global _scripts
-    if exits.tool not in WRAPPERS or os.environ.get("RUNUTILS_FUSE") == "0":
-        return command.become
+def prepare(name: str, path: str, words: list[str]) -> bool:
+    """Load the tool at that path, if it can be fused with us. Returns whether it can."""
+    global _launcher
+    if os.environ.get("RUNUTILS_FUSE") == "0":
+        return False
+    _launcher = _launcher or os.path.realpath(sys.argv[0])
+    scripts, outermost = os.path.split(_launcher)
     try:
-        if not _scripts:
-            _scripts = os.path.dirname(os.path.realpath(sys.argv[0]))
-        if not os.path.samefile(path, f"{_scripts}/{tool}"):
-            return command.become
-        # After a fork, an import must also copy each page that it touches. So the outermost
-        # wrapper loads all that the words suggest; a wrong guess only wastes a millisecond.
-        for name in {tool, *(word.rpartition("/")[2] for word in words)}.intersection(WRAPPERS):
-            load(f"{name}.main")
-    except (OSError, ImportError):
-        return command.become
-    return lambda path, arguments: _call_main(tool, path, arguments)
+        if not (_fuses(outermost) and os.path.samefile(path, f"{scripts}/{name}") and _fuses(name)):
+            return False
+    except OSError:
+        return False
+    # After a fork, an import must also copy each page that it touches. So the outermost wrapper
+    # loads all that the words suggest; a wrong guess only wastes a little time.
+    for word in words:
+        suite.load(word.rpartition("/")[2])
+    return True
 
 
-def _call_main(tool: str, path: str, arguments: list[str]) -> "NoReturn":
-    """Leave descriptors, name and arguments as exec would."""
-    for descriptor in command.open_descriptors():
+def _fuses(name: str) -> bool:
+    tool = suite.load(name)
+    return tool is not None and tool.fuses
+
+
+def become(name: str, path: str, words: list[str]) -> "NoReturn":
+    """Call the tool's `main`, with descriptors, name and arguments as exec would leave them."""
+    for descriptor in descriptors.all_open():
         if not os.get_inheritable(descriptor):
             os.close(descriptor)
-    command.rename_process(path.rpartition("/")[2])
-    program.fused = True
-    sys.argv = [path, *arguments[1:]]
-    sys.exit(load(f"{tool}.main").main())
+    executable.rename_process(path.rpartition("/")[2])
+    sys.argv = [path, *words[1:]]
+    sys.exit(sys.modules[suite.COMMANDS[name]].main())

@@ -1,4 +1,4 @@
-"""Job control for a command in a group of its own, and pseudo-terminals for its output.
+"""Job control for a command in a group of its own.
 
 To the shell we are the job. The kernel stops the command when it touches the terminal, and only
 then do we lend it, so that a pager beside us or xargs above us keeps the terminal otherwise.
@@ -6,14 +6,12 @@ then do we lend it, so that a pager beside us or xargs above us keeps the termin
 
 import fcntl
 import os
-import termios
+import stat
 
 from common.process import loop, processes, signals
 from common.process.signals import signal
-from common.streams import output
 
 _WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
-_DEFAULT_SIZE = (24, 80)
 
 
 class JobControl:
@@ -44,10 +42,10 @@ class JobControl:
             signals.send(-self._group, number)
 
     def on_stopped(self, number: int) -> None:
-        """The command has stopped."""
+        """The command has stopped by that signal: stop too, or give it the terminal."""
         self.stopped = number
         if self._stop_requested == signal.SIGTSTP and number in _WANTS_TERMINAL:
-            self._stop_requested = 0  # It let that Ctrl-Z pass, and now has a question.
+            self._stop_requested = 0  # It ignored that Ctrl-Z, and now wants the terminal.
         if self._stop_requested:
             self._suspend(self._stop_requested, whole_group=False)
         elif self._tty is None or number == signal.SIGSTOP:
@@ -59,6 +57,7 @@ class JobControl:
             self._serve_terminal_request()
 
     def on_wake(self) -> None:
+        """If another wrapper has just finished with the terminal, lend it to our command."""
         if self._turn and self._turn.done:
             self._turn, self._has_turn = None, True
             if self.stopped in _WANTS_TERMINAL:
@@ -96,10 +95,13 @@ class JobControl:
             self._suspend(self.stopped, whole_group=True)
 
     def _take_turn(self) -> bool:
-        """Wrappers in one job, as under xargs -P, queue for the byte at their group's number."""
+        """Whether it is our turn to use the terminal. If not, `on_wake` is called when it is.
+
+        Wrappers in one job, as under xargs -P, take turns by locking one byte of /dev/tty.
+        """
         if self._tty is None or self._has_turn or self._turn:
             return self._has_turn
-        if output.is_pipe(0):
+        if stat.S_ISFIFO(os.fstat(0).st_mode):
             # The one ahead of us may be our writer, which cannot end until we have read.
             self._has_turn = True
             return True
@@ -142,7 +144,7 @@ class JobControl:
         self._lent = self._give_to(self._group)
 
     def _take_back(self) -> bool:
-        """Never from the shell, which takes the terminal itself when our job stops."""
+        """Reclaim the terminal that we lent, unless the shell has it. Returns whether we did."""
         lent, self._lent = self._lent, False
         holder = self._foreground_group()
         if not lent or holder is None:
@@ -164,14 +166,14 @@ class JobControl:
             self._go_on_as_orphan()
 
     def _go_on_as_orphan(self) -> None:
-        """The kernel did not stop us, as no shell is left that could resume our job."""
+        """Carry on after a stop that the kernel dropped, as no shell is left to resume us."""
         if self.stopped in _WANTS_TERMINAL and not self._orphan_command():
             signals.send(-self._group, signal.SIGKILL if self._hung_up else signal.SIGHUP)
             self._hung_up = True
         self.on_continue()
 
     def _orphan_command(self) -> bool:
-        """Once we leave the session, the terminal fails the command as it would a bare one."""
+        """Leave the session, so that the command gets EIO from the terminal instead of stopping."""
         own_group = os.getpgrp()
         try:
             os.setpgid(0, self._group)  # The leader of a group may not start a session.
@@ -194,6 +196,7 @@ def _lineage(pid: int) -> list[int]:
 
 
 def _stems_from_our_command(group: int) -> bool:
+    """Whether that process group was started by our command, and not by the shell."""
     lineages = [_lineage(pid) for pid in _members(group)]
     if not lineages or os.getpid() in lineages[0]:
         return True
@@ -201,21 +204,3 @@ def _stems_from_our_command(group: int) -> bool:
     # That tells them apart only where we can trace ourselves to the leader.
     leader = os.getsid(0)
     return leader in _lineage(os.getpid()) and not any(leader in each for each in lineages)
-
-
-def open_for_output() -> tuple[int, int]:
-    """A pseudo-terminal that passes bytes unchanged: our end, and the command's."""
-    master, slave = os.openpty()
-    settings = termios.tcgetattr(slave)
-    settings[1] &= ~termios.OPOST
-    termios.tcsetattr(slave, termios.TCSANOW, settings)
-    copy_size(master)
-    return master, slave
-
-
-def copy_size(master: int) -> None:
-    try:
-        sizes = [termios.tcgetwinsize(stream) for stream in (1, 2, 0) if os.isatty(stream)]
-        termios.tcsetwinsize(master, sizes[0] if sizes else _DEFAULT_SIZE)
-    except termios.error:
-        return  # One of the two is gone.

@@ -1,4 +1,4 @@
-"""What once, ratelimit and sqlock do when the way is barred: wait, skip or fail."""
+"""What a tool does when its command may not start yet: wait, skip or fail."""
 
 from common.cli import durations, exits
 from common.cli.options import Arguments, Option, whole_number

@@ -1,4 +1,4 @@
-"""Who holds a file's flock. Only Linux tells; elsewhere the answer is nobody that we know."""
+"""Finding out which process holds a flock. Only Linux tells; elsewhere every answer is no."""
 
 import os
 
@@ -6,7 +6,7 @@ from common.process import processes
 
 
 def held_by_ancestor(descriptor: int) -> bool:
-    """Whether waiting for this lock would be waiting for ourselves."""
+    """Whether we or an ancestor hold this file's lock, so that waiting would deadlock."""
     file = os.fstat(descriptor)
     return any(holds(pid, file) for pid in (os.getpid(), *processes.ancestors(os.getpid())))
 
@@ -28,7 +28,10 @@ def holds(pid: int, file: os.stat_result) -> bool:
 
 
 def taken_by_other_than(pid: int, path: str) -> bool:
-    """Linux may name no taker, as when that has died and a child holds the lock."""
+    """Whether /proc/locks says that some other process took the lock on that file.
+
+    It names nobody if the process that took the lock has died and a child of it holds on.
+    """
     try:
         file = os.lstat(path)
         with open("/proc/locks", "rb") as table:
@@ -41,6 +44,6 @@ def taken_by_other_than(pid: int, path: str) -> bool:
 
 
 def _pids_of(pid: int) -> list[int]:
-    """A process in a container knows itself by another pid."""
+    """Its pid here and in each nested pid namespace, such as a container's."""
     line = processes.read_proc(pid, "status").partition(b"\nNSpid:")[2].partition(b"\n")[0]
     return [pid, *map(int, line.split())]

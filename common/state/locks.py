@@ -44,15 +44,15 @@ def lock_any(
     return None if winner < 0 else winner
 
 
-class Line:
-    """Waiters stand in line on a file, so that only the first need watch what they all wait for."""
+class WaitQueue:
+    """Waiters queue for a file's lock, so that only the first need watch what they all wait for."""
 
     # The others look for themselves this often, in case the first has been suspended.
     LOOK_AHEAD = 10.0
 
     def __init__(self, descriptor: int) -> None:
         self.first = False
-        self._left = loop.Bell()
+        self._left = loop.Semaphore()
         self._task = loop.Task(self._stand, descriptor)
 
     def _stand(self, descriptor: int) -> None:
@@ -63,12 +63,12 @@ class Line:
         release(descriptor)
 
     def wait(self, timeout: float | None) -> None:
-        """Until we are first, or it is time to look anyway."""
+        """Wait until we are first, or it is time to look anyway."""
         loop.wait(lambda: self.first or self._task.error, loop.sooner(timeout, self.LOOK_AHEAD))
         self._task.check()
 
     def leave(self) -> None:
-        self._left.ring()
+        self._left.post()
 
 
 def unlock(descriptor: int) -> None:
@@ -76,7 +76,7 @@ def unlock(descriptor: int) -> None:
 
 
 def release(descriptor: int) -> None:
-    """Closing would not be enough: a daemon may have inherited the descriptor."""
+    """Unlock and close. Closing is not enough, as a daemon may have inherited the descriptor."""
     unlock(descriptor)
     os.close(descriptor)
 

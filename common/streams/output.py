@@ -6,6 +6,7 @@ import os
 import select
 import stat
 
+from common import suite
 from common.cli.exits import Failure
 
 TYPE_CHECKING = False
@@ -115,10 +116,10 @@ def send_file(descriptor: int, source: int, start: int, end: int) -> None:
 
 
 class Lock:
-    """Excludes other spews and prefixes that write to the same file, pipe or terminal.
+    """Excludes other tools of ours that write to the same file, pipe or terminal.
 
     It is a record lock: writers often share one open file, on which flock excludes nobody. It
-    covers the first byte alone, as common.terminal locks later bytes of /dev/tty.
+    covers the first byte alone, as job control locks later bytes of /dev/tty.
     """
 
     def __init__(self, descriptor: int) -> None:
@@ -140,10 +141,12 @@ class Lock:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1)
 
     def _open_stand_in(self) -> int:
+        """A file to lock in place of a destination that cannot be locked."""
         from common.state import directories
 
         status = os.fstat(self._descriptor)
-        directory = directories.directory("spew", os.environ.get("SPEW_DIR", ""))
+        chosen = os.environ.get(f"{suite.OUTPUT_LOCKS.upper()}_DIR", "")
+        directory = directories.directory(suite.OUTPUT_LOCKS, chosen)
         return directories.open_file(
             f"{directory}/{status.st_dev}-{status.st_ino}", os.O_RDWR, 0o600
         )

@@ -26,7 +26,7 @@ class Sink:
     largest_write = output.BLOCK
 
     def begin(self, pid: int, source: int) -> None:
-        """The command has started."""
+        """Called when the command has started."""
 
     def take(self, source: int) -> int:
         """Consume what is ready, and return how much that was."""
@@ -39,14 +39,14 @@ class Sink:
         raise NotImplementedError
 
     def flush(self) -> None:
-        """`flush_at` has come."""
+        """Called when the time in `flush_at` has come."""
 
     def end(self) -> None:
-        """No more will come."""
+        """Called at the end of the stream."""
 
 
-class Ending:
-    """Tells one command's pumps that it has ended, and for how long all of them have been quiet."""
+class Linger:
+    """The time after a command's end during which its pumps wait for more output."""
 
     def __init__(self) -> None:
         # Hangs up when the command has ended.
@@ -59,6 +59,7 @@ class Ending:
         os.close(self._writer)
 
     def patience(self) -> float:
+        """How much longer to wait, if all of the command's streams stay quiet."""
         return QUIET_TIME if self.busy else max(self.last_heard + QUIET_TIME - time.monotonic(), 0)
 
 
@@ -69,18 +70,22 @@ class Pump:
         self,
         source: int,
         sink: Sink,
-        ending: Ending,
+        linger: Linger,
         on_reader_gone: "Callable[[], None] | None" = None,
     ) -> None:
         """`on_reader_gone` is for a source that is a pseudo-terminal."""
         self.complete = False
         self.left_open = False
-        self.abandoned = False
+        self._abandoned = False
         self._source = source
         self._sink = sink
-        self._ending = ending
+        self._linger = linger
         self._on_reader_gone = on_reader_gone
         self.task = loop.Task(self._run)
+
+    def abandon(self) -> None:
+        """Read no more."""
+        self._abandoned = True
 
     def _run(self) -> None:
         try:
@@ -97,18 +102,18 @@ class Pump:
         sink = self._sink
         poller = select.poll()
         poller.register(self._source, select.POLLIN)
-        poller.register(self._ending.descriptor, select.POLLIN)
+        poller.register(self._linger.descriptor, select.POLLIN)
         to_pipe = sink.destination is not None and output.is_pipe(sink.destination)
         if sink.destination is not None and to_pipe and not self._on_reader_gone:
             poller.register(sink.destination, 0)
         ended = False
         moved = 0
-        while not self.abandoned:
+        while not self._abandoned:
             if loop.remaining(sink.flush_at) == 0:
                 sink.flush()
             timeout = loop.remaining(sink.flush_at)
             if ended and timeout is None:
-                timeout = self._ending.patience()
+                timeout = self._linger.patience()
             ready = dict(poller.poll(None if timeout is None else timeout * 1000))
             if sink.destination in ready and ready.get(self._source) != select.POLLHUP:
                 raise BrokenPipeError
@@ -120,10 +125,10 @@ class Pump:
                 if moved < output.BULK <= moved + count:
                     self._prepare_for_bulk()
                 moved += count
-            elif self._ending.descriptor in ready:
-                poller.unregister(self._ending.descriptor)
+            elif self._linger.descriptor in ready:
+                poller.unregister(self._linger.descriptor)
                 ended = True
-            elif ended and sink.flush_at is None and not self._ending.patience():
+            elif ended and sink.flush_at is None and not self._linger.patience():
                 self.left_open = True
                 return
 
@@ -136,7 +141,7 @@ class Pump:
         bytes(4 * output.BULK)
 
     def _take(self) -> int:
-        self._ending.busy.add(self)
+        self._linger.busy.add(self)
         try:
             return self._sink.take(self._source)
         except OSError as error:
@@ -144,5 +149,5 @@ class Pump:
                 return 0  # How a pseudo-terminal says that its last writer is gone.
             raise
         finally:
-            self._ending.last_heard = time.monotonic()
-            self._ending.busy.remove(self)
+            self._linger.last_heard = time.monotonic()
+            self._linger.busy.remove(self)

@@ -21,7 +21,7 @@ class Display(Sink):
 
     def __init__(self, remote: Remote) -> None:
         # The log of --verbose takes the place of the counts.
-        self._is_live = os.isatty(2) and os.environ.get("TERM") != "dumb" and not exits.verbose
+        self._is_live = os.isatty(2) and os.environ.get("TERM") != "dumb" and not exits.is_verbose()
         self._remote = remote
         self._turn = threading.RLock()
         self._counts = b""

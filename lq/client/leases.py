@@ -38,7 +38,7 @@ class Leases:
         self._say = say
         # A line is here until the server has heard how it went.
         self._held: list[bytes] = []
-        self._has_room = loop.Bell()
+        self._has_room = loop.Semaphore()
         self._wants_more = True
         self._wait = 0.0
         self._give_up_at = loop.deadline_after(FIRST_CONTACT_PATIENCE)
@@ -62,7 +62,7 @@ class Leases:
 
     def stop_fetching(self) -> None:
         self._wants_more = False
-        self._has_room.ring()
+        self._has_room.post()
         self._remote.stop_waiting()
 
     def close(self) -> None:
@@ -100,14 +100,14 @@ class Leases:
         def move() -> None:
             if not self._remote.settle(line, target):
                 self._say(f"no longer ours, so it may run again: '{os.fsdecode(line)}'")
-            elif exits.verbose:
+            elif exits.is_verbose():
                 self._say(f"{target[1:] or 'given back'}: '{os.fsdecode(line)}'")
 
         try:
             self._persist(move)
         finally:
             self._held.remove(line)
-            self._has_room.ring()
+            self._has_room.post()
 
     def _renew_for_ever(self) -> None:
         while True:

@@ -6,11 +6,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from common.cli import exits
-from common.process import command, loop, signals
+from common.process import executable, loop, signals
 from common.process.child import Child
-from common.process.processes import Tree
+from common.process.launch import Command
 from common.process.signals import signal
 from common.streams import output
+from common.streams.capture import Capture
 from lq.client.display import Display
 from lq.client.leases import Leases, Terms
 from lq.client.remote import DONE, FAILED, TODO, Remote
@@ -43,15 +44,15 @@ class Worker:
         # A quoted command line would fail for every line, and one given to sh could be subverted.
         if " " in program.strip() and not (os.path.isabs(program) or os.path.exists(program)):
             cure = "no shell is involved: use sh -c '... \"$1\"' sh {}"
-            raise command.CannotStart(f"command not found: '{program}' ({cure})", exits.NOT_FOUND)
+            raise executable.CannotStart(
+                f"command not found: '{program}' ({cure})", exits.NOT_FOUND
+            )
         if not settings.line_names_program:
-            command.find(program)
+            executable.find(program)
         self._settings = settings
         self._running: dict[Child, bytes] = {}
-        self._trees: dict[Child, Tree] = {}
         self._stop_signal = 0
-        loop.start()
-        loop.listeners.append(self._on_signal)
+        loop.add_listener(self._on_signal)
         self._display = Display(remote)
         terms = Terms(settings.jobs, settings.lease, settings.tries, settings.drain)
         self._leases = Leases(remote, terms, self._display.say)
@@ -89,19 +90,15 @@ class Worker:
             # It leaves the list last, so that it is given back if we fail.
             try:
                 self._running[self._start(arrived[0])] = arrived[0]
-            except command.CannotStart as failure:
+            except executable.CannotStart as failure:
                 self._leases.settle(arrived[0], self._blame_line(failure))
             arrived.popleft()
 
     def _start(self, line: bytes) -> Child:
+        command = Command(self._settings.command_for(line))
+        capture = Capture(self._display.sink_for(1), self._display.sink_for(2), pty=True)
         with open(os.devnull, "rb") as nothing:
-            return Child(
-                self._settings.command_for(line),
-                stdin=nothing.fileno(),
-                stdout=self._display.sink_for(1),
-                stderr=self._display.sink_for(2),
-                pty=True,
-            )
+            return Child(command, capture, stdin=nothing.fileno())
 
     def _settle_ended(self) -> None:
         for child in [child for child in self._running if child.ended]:
@@ -116,26 +113,26 @@ class Worker:
                 self._leases.settle(line, target)
 
     def _verdict(self, child: Child) -> str:
-        """Where its line belongs. A fault that is not the line's own must not fail the queue."""
+        """The queue that the command's line goes to. Only a fault of its own fails a line."""
         try:
-            status = child.finish(0)
-        except command.CannotStart as failure:
+            status = child.finish(0).status
+        except executable.CannotStart as failure:
             return self._blame_line(failure)
         if status and not (output.has_reader(1) and output.has_reader(2)):
             self._stop_signal = self._stop_signal or signal.SIGPIPE
             return TODO
         return FAILED if status else DONE
 
-    def _blame_line(self, failure: command.CannotStart) -> str:
+    def _blame_line(self, failure: executable.CannotStart) -> str:
         if not self._settings.line_names_program and failure.code != errno.E2BIG:
             raise failure
         self._display.say(str(failure))
         return FAILED
 
     def _note_descendants(self) -> None:
-        """While their parents live, as only those lead to the ones in other groups."""
-        for child in self._running.keys() - self._trees.keys():
-            self._trees[child] = Tree(child.pid)
+        """Find each command's descendants now: once their parents end, they cannot be traced."""
+        for child in self._running:
+            child.tree()
 
     def _end_commands(self) -> None:
         self._note_descendants()
@@ -145,7 +142,7 @@ class Worker:
         deadline = loop.deadline_after(STOP_GRACE)
         for child, line in self._running.items():
             grace = loop.remaining(deadline) or 0
-            self._trees[child].end([signal.SIGCONT, signal.SIGKILL], grace, child.send)
+            child.terminate([signal.SIGCONT, signal.SIGKILL], grace)
             with suppress(exits.Failure):
                 child.finish(0)
             self._leases.settle(line, TODO)

@@ -178,7 +178,7 @@ class Connection(asyncio.BufferedProtocol):
         self._advance()
 
     def _reply(self, result: Result) -> None:
-        if exits.verbose:
+        if exits.is_verbose():
             self._log(result)
         if isinstance(result, int):
             self._send(200, b"%d\n" % result)

@@ -2,16 +2,14 @@
 
 import signal
 import sys
-import tomllib
-from pathlib import Path
 
 import pytest
 
-from common import ROOT
+from common import suite
+from common.cli.tool import ROOT
 from nq import park
 from tests.support.helpers import need, outcome, run
 
-SCRIPTS = tomllib.loads(Path(ROOT, "pyproject.toml").read_text())["project"]["scripts"]
 INTERRUPT_AT = """
 import os, sys
 sys.addaudithook(lambda event, about: event == "import" and about[0] == {!r} and os.kill({}))
@@ -23,11 +21,10 @@ def interrupted_at(module, code, *arguments):
     return outcome(run(sys.executable, "-c", hook + code, *arguments))
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", suite.COMMANDS)
 def test_a_tool_dies_of_it_in_silence(script):
-    package, module = SCRIPTS[script].removesuffix(":main").split(".")
-    launch = f"del sys.argv[0]; import {package}; import {package}.{module}"
-    assert interrupted_at(f"{package}.{module}", launch, need(script)) == (-signal.SIGINT, "", "")
+    launch = f"del sys.argv[0]; import {suite.COMMANDS[script]}"
+    assert interrupted_at("common.cli.options", launch, need(script)) == (-signal.SIGINT, "", "")
 
 
 def test_so_does_a_job_that_is_waking_up():
@@ -43,10 +40,11 @@ def test_there_is_no_traceback_after_an_event_loop_has_closed():
     code = """
 import asyncio, signal
 from common import program
+from common.cli.tool import Tool
 
 async def serve():
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, print)
 
-program.run("lq", (), lambda _: asyncio.run(serve()) or signal.raise_signal(signal.SIGINT))
+program.run(Tool("lq", (), lambda _: asyncio.run(serve()) or signal.raise_signal(signal.SIGINT)))
 """
     assert outcome(run(sys.executable, "-c", code, "0")) == (-signal.SIGINT, "", "")

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from common.process import processes
+from common.process.tree import Tree
 from tests.support.helpers import finish, need, wait_for_file, wait_until
 
 STUBBORN = "trap '' TERM; : >up; sleep 600; :"
@@ -66,7 +67,7 @@ def test_ps_stands_in_where_there_is_no_proc(spawn, monkeypatch):
     shell = spawn("sh", "-c", "sleep 600 & echo $!; wait")
     sleeper = int(shell.stdout.readline())
     monkeypatch.setattr(processes, "has_proc", lambda: False)
-    tree = processes.Tree(shell.pid)
+    tree = Tree(shell.pid)
     assert {process.pid for process in tree.members()} == {shell.pid, sleeper}
     assert processes.ancestors(sleeper)[:2] == [shell.pid, os.getpid()]
     os.kill(sleeper, signal.SIGKILL)

@@ -5,9 +5,10 @@ import tomllib
 
 import pytest
 
-from common.commands import COMMANDS, help_entries
+from common import suite
+from common.cli.helptext import help_entries
 from manual import helptext, markdown
-from manual.pages import PROGRAMS, ROOT, generated
+from manual.pages import COMMANDS, PROGRAMS, ROOT, generated
 from tests.support.helpers import need, outcome, run
 
 MAN_PAGES = sorted((ROOT / "man").iterdir())
@@ -64,7 +65,7 @@ def test_the_command_prints_its_help_within_80_columns(command):
 @each_command
 def test_the_help_lists_the_options_of_the_table(command):
     listed = [(entry.spellings, entry.value) for entry in help_entries(command.help())]
-    assert sorted(listed) == sorted((each.spellings, each.value) for each in command.options())
+    assert sorted(listed) == sorted((each.spellings, each.value) for each in command.all_options)
 
 
 @each_command
@@ -74,12 +75,12 @@ def test_the_help_pairs_variables_with_options_as_the_table_does(command):
         for variable, meaning in variables_of(command).items()
         if (found := re.match(r"the default for (--[\w-]+)", meaning))
     }
-    assert documented == {option.env: option.name for option in command.options() if option.env}
+    assert documented == {option.env: option.name for option in command.all_options if option.env}
 
 
 @each_command
 def test_the_help_names_only_variables_that_the_code_knows(command):
-    packages = ["common", command.module.partition(".")[0]]
+    packages = ["common", suite.COMMANDS[command.program].partition(".")[0]]
     code = "".join(path.read_text() for name in packages for path in ROOT.glob(f"{name}/**/*.py"))
     assert {name for name in variables_of(command) if f'"{name}"' not in code} <= READ_BY_LIBRARIES
 

@@ -11,7 +11,8 @@ from urllib.parse import quote
 
 import pytest
 
-from common.process import processes, signals
+from common.process import signals
+from common.process.tree import Tree
 from tests.support.helpers import PATIENCE, free_port, need, wait_until
 
 USER = "cron"
@@ -97,7 +98,7 @@ class Server:
     @contextmanager
     def frozen(self):
         self.process.send_signal(signal.SIGSTOP)
-        members = processes.Tree(self.process.pid, leads_group=False).members()
+        members = Tree(self.process.pid, leads_group=False).members()
         try:
             for member in members:
                 signals.send(member.pid, signal.SIGSTOP)

@@ -14,17 +14,10 @@ import shlex
 import signal
 from collections.abc import Iterator
 
-from common import ROOT, commands
+from common.cli.helptext import help_entries
 from common.cli.options import COMPLETIONS, Option
+from common.cli.tool import ROOT, Tool
 
-_OPERANDS = {"lq": "subcommand", "lq work": "queue", "nqtail": "jobs"}
-_MODES = {
-    "nq --wait": "jobs",
-    "nq --test": "jobs",
-    "nq --kill": "jobs",
-    "nq --list": "nothing",
-    "nq --clean": "nothing",
-}
 _SIGNALS = [known.name.removeprefix("SIG") for known in signal.Signals]
 _VALUES = {
     "CMD": "commands",
@@ -36,27 +29,26 @@ _VALUES = {
 }
 
 
-def script(shell: str) -> str:
+def script(shell: str, programs: list[Tool]) -> str:
     if shell not in COMPLETIONS.choices.split():
         raise ValueError("expected bash, zsh or fish")
     with open(f"{ROOT}/common/cli/completions/complete.{shell}", encoding="utf-8") as file:
         code = file.read()
-    calls = (call for command in commands.installed() for call in _calls(command))
+    tools = (tool for program in programs for tool in (program, *program.subcommands))
+    calls = (call for tool in tools for call in _calls(tool))
     return code + "\n" + "".join(f"{shlex.join(call)}\n" for call in calls)
 
 
-def _calls(command: commands.Command) -> Iterator[list[str]]:
-    entries = commands.help_entries(command.help())
+def _calls(tool: Tool) -> Iterator[list[str]]:
+    entries = help_entries(tool.help())
     descriptions = {word: entry.description for entry in entries for word in entry.spellings}
-    for option in command.options():
-        takes = _takes(command.name, option)
+    for option in tool.all_options:
         description = descriptions.get(option.name, "")
-        yield ["_runutils_option", command.name, takes, description, *option.spellings]
-    yield ["_runutils_command", command.name, _OPERANDS.get(command.name, "command")]
+        yield ["_runutils_option", tool.name, _takes(option), description, *option.spellings]
+    yield ["_runutils_command", tool.name, tool.operands]
 
 
-def _takes(command: str, option: Option) -> str:
+def _takes(option: Option) -> str:
     if option.value:
         return _VALUES.get(option.value, f"words {option.choices}")
-    operands = _MODES.get(f"{command} {option.name}")
-    return f"mode {operands}" if operands else "flag"
+    return f"mode {option.operands}" if option.operands else "flag"

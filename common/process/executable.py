@@ -1,10 +1,9 @@
 """Finding a command as a shell would, and becoming it."""
 
 import errno
-import fcntl
 import os
 
-from common import WRAPPERS
+from common import suite
 from common.cli import exits
 from common.process.signals import signal
 
@@ -24,7 +23,7 @@ class CannotStart(exits.Failure):
 
 
 def find(name: str) -> str:
-    """The file that would run."""
+    """The path of the file that a shell would run, or else raise CannotStart."""
     places = os.environ.get("PATH", os.defpath).split(":")
     paths = [name] if "/" in name else [f"{place or '.'}/{name}" for place in places if name]
     for path in paths:
@@ -60,17 +59,13 @@ def cannot_start(path: str, code: int) -> CannotStart:
     return CannotStart(f"cannot run: {cause}: '{path}'", exits.CANNOT_RUN, code)
 
 
-def wrapper_at(path: str) -> str:
-    """Which of our wrappers that file starts, if any. Other programs share their names."""
-    tool = path.rpartition("/")[2]
-    if tool not in WRAPPERS and os.path.islink(path):
-        tool = os.path.basename(os.path.realpath(path))
-    return tool if tool in WRAPPERS and f"from {tool}.main import".encode() in _head(path) else ""
-
-
-def pass_on(lock: int) -> None:
-    """Leave the command a copy, above the numbers that shell scripts take for redirections."""
-    fcntl.fcntl(lock, fcntl.F_DUPFD, 10)
+def tool_at(path: str) -> str:
+    """Which of our programs that file starts, if any. Other programs share their names."""
+    name = path.rpartition("/")[2]
+    if name not in suite.COMMANDS and os.path.islink(path):
+        name = os.path.basename(os.path.realpath(path))
+    module = suite.COMMANDS.get(name)
+    return name if module and f"from {module} import".encode() in _head(path) else ""
 
 
 def become(path: str, arguments: list[str]) -> "NoReturn":
@@ -86,16 +81,8 @@ def become(path: str, arguments: list[str]) -> "NoReturn":
     os.execv("/bin/sh", ["/bin/sh", path, *arguments[1:]])
 
 
-def open_descriptors() -> list[int]:
-    try:
-        numbers = list(map(int, os.listdir("/proc/self/fd")))
-    except OSError:
-        numbers = list(range(min(os.sysconf("SC_OPEN_MAX"), 65536)))
-    return [number for number in numbers if os.path.exists(number)]
-
-
 def rename_process(name: str) -> None:
-    """The name that top shows and pkill matches, where Linux lets us set it."""
+    """Set the name that top shows and pkill matches, where Linux lets us."""
     try:
         descriptor = os.open("/proc/self/comm", os.O_WRONLY)
         os.write(descriptor, os.fsencode(name))

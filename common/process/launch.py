@@ -1,0 +1,93 @@
+"""Starting a command: finding it, forking, and making the new process ready for exec."""
+
+import errno
+import os
+
+from common import suite
+from common.cli import exits
+from common.process import executable, loop
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
+
+    from common.cli.options import Arguments
+
+
+class Command:
+    """What to run. It leads a new process group, unless `foreground` leaves it in ours."""
+
+    def __init__(self, words: list[str], foreground: bool = False) -> None:
+        self.words = words
+        self.foreground = foreground
+
+    @classmethod
+    def given(cls, arguments: "Arguments") -> "Command":
+        """The one on a wrapper's command line."""
+        return cls(arguments.command(), arguments.has("--foreground"))
+
+
+class Launch:
+    """One start of a command. Making it raises CannotStart if there is nothing to run."""
+
+    def __init__(self, command: Command) -> None:
+        self._command = command
+        self._path = executable.find(command.words[0])
+        self._tool = executable.tool_at(self._path)
+        self._become: Callable[[str, list[str]], NoReturn] = executable.become
+        if self._tool:
+            from common.process import stacks
+
+            if stacks.prepare(self._tool, self._path, command.words):
+                self._become = lambda path, words: stacks.become(self._tool, path, words)
+
+    def fork(self, streams: dict[int, int], before_exec: "Callable[[], None] | None") -> int:
+        """Start it with those descriptors as its standard streams, and return its pid."""
+        # Carries errno if exec fails, which an exit status could not tell from the command's own.
+        self._errors, self._errors_writer = os.pipe()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            raise exits.cannot("fork", self._command.words[0], error) from None
+        if pid == 0:
+            self._exec(streams, before_exec)
+        if not self._command.foreground:
+            try:
+                os.setpgid(pid, pid)  # Both sides do it, so that neither waits for the other.
+            except OSError:
+                pass
+        os.sched_yield()  # The child is often queued behind us, and our next steps can wait.
+        return pid
+
+    def _exec(
+        self, streams: dict[int, int], before_exec: "Callable[[], None] | None"
+    ) -> "NoReturn":
+        try:
+            if not self._command.foreground:
+                os.setpgid(0, 0)
+            for number, descriptor in streams.items():
+                os.dup2(descriptor, number)
+            if before_exec:
+                before_exec()
+            loop.restore()
+            self._become(self._path, self._command.words)
+        except OSError as error:
+            os.write(self._errors_writer, bytes([error.errno or errno.EINVAL]))
+        finally:
+            os._exit(exits.CANNOT_RUN)
+
+    def close(self, status: int) -> None:
+        """The process has ended with that status. Raises CannotStart if exec had failed."""
+        os.close(self._errors_writer)
+        code = os.read(self._errors, 1) if status == exits.CANNOT_RUN else b""
+        os.close(self._errors)
+        if code:
+            raise executable.cannot_start(self._path, code[0])
+
+    def is_start_failure(self, status: int) -> bool:
+        """Whether that status is a wrapper of ours saying that its own command could not start."""
+        if not self._tool or status not in (exits.CANNOT_RUN, exits.NOT_FOUND):
+            return False
+        tool = suite.load(self._tool)  # One that was installed apart from us cannot be asked.
+        return tool is None or any(each.wraps for each in (tool, *tool.subcommands))

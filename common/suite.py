@@ -1,0 +1,42 @@
+"""The list of commands. This is the one place where a tool is loaded by name."""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from common.cli.tool import Tool
+
+# Each program, and the module that has its `TOOL` and its `main`.
+COMMANDS = {
+    "lq": "lq.main",
+    "memoize": "memoize.main",
+    "nq": "nq.main",
+    "nqtail": "nqtail.main",
+    "nqterm": "nq.term",
+    "once": "once.main",
+    "prefix": "prefix.main",
+    "ratelimit": "ratelimit.main",
+    "retry": "retry.main",
+    "spew": "spew.main",
+    "sqlock": "sqlock.main",
+    "watchdog": "watchdog.main",
+}
+# The tool whose state directory holds the lock files of shared output, whoever writes it.
+OUTPUT_LOCKS = "spew"
+
+
+def load(name: str) -> "Tool | None":
+    """The declaration of that program, or None if this installation lacks it."""
+    if name not in COMMANDS:
+        return None
+    try:
+        __import__(COMMANDS[name])
+    except ImportError:
+        return None
+    # A stranger's package may have the same name.
+    return getattr(sys.modules[COMMANDS[name]], "TOOL", None)
+
+
+def installed() -> "list[Tool]":
+    """The programs of this installation. A tool that was installed alone has no others."""
+    return [tool for tool in map(load, COMMANDS) if tool]
