@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bench.measure import compared, in_turn, megabytes, missing, output_of, shell, sized
 from common.jobs import joblog
+from common.jobs.jobid import JobId
 from common.process import processes
 
 C_NQ = "/usr/bin/nq"
@@ -17,7 +18,7 @@ def fill_with_logs(directory, count):
     start = time.time_ns() // 10**6 - count
     log = joblog.header(["true"]) + joblog.STARTED + joblog.status_line(0)
     for number in range(count):
-        Path(directory, joblog.make_id(start + number, 4000 + number)).write_bytes(log)
+        Path(directory, JobId.of(start + number, 4000 + number)).write_bytes(log)
 
 
 def one_job(program, directory):

@@ -4,7 +4,6 @@ import os
 from functools import partial
 
 from common.cli import exits
-from common.jobs import joblog
 from common.jobs.joblog import Log
 from common.process import processes, signals
 from common.process.signals import signal
@@ -48,7 +47,7 @@ def _send(log: Log, number: int) -> None:
 
 def _pid_of(log: Log) -> int | None:
     """The job's pid, if the job is unfinished and that process is seen to belong to it."""
-    pid = int(log.name[13:]) if joblog.is_id(log.name) else 0
+    pid = job_id.pid if (job_id := log.id) else 0
     if not 1 < pid < 2**31 or not log.is_unfinished():
         return None
     if not processes.has_proc():

@@ -8,12 +8,10 @@ import os
 import time
 
 from common.cli import exits
-from common.jobs import joblog
+from common.jobs.jobid import LAST_MILLISECOND, JobId, is_id
 from common.jobs.joblog import Log
 from common.jobs.queuedir import Queue
 from common.state import locks
-
-_LAST_MILLISECOND = 16**11 - 1
 
 
 class Previous:
@@ -27,11 +25,11 @@ class Previous:
 
 def draft_name() -> str:
     """For a log that is not yet in the queue: an id behind a dot."""
-    return "." + joblog.make_id(time.time_ns() // 10**6, os.getpid())
+    return "." + JobId.of(time.time_ns() // 10**6, os.getpid())
 
 
 def is_draft(name: str) -> bool:
-    return name.startswith(".") and joblog.is_id(name[1:])
+    return name.startswith(".") and is_id(name[1:])
 
 
 def _lock(queue: Queue) -> int:
@@ -42,24 +40,23 @@ def _lock(queue: Queue) -> int:
 
 def last_submitted(queue: Queue) -> tuple[str, int | None]:
     name, _, ending = queue.read_note("last").partition(" ")
-    if not joblog.is_id(name):
+    if not is_id(name):
         return "", None
     return name, int(ending) if ending.removeprefix("-").isdecimal() else None
 
 
-def publish(queue: Queue, draft: str) -> tuple[str, Previous | None, list[str]]:
+def publish(queue: Queue, draft: str) -> tuple[JobId, Previous | None, list[str]]:
     """Give the locked draft a name after every other. Also returns what the directory held."""
     lock = _lock(queue)
     try:
         listing = queue.listing()
         newest = queue.newest(listing)
         # Later than the newest log even within one millisecond, or with the clock set back.
-        stamp = max(
-            time.time_ns() // 10**6, joblog.milliseconds_of(newest.name) + 1 if newest else 0
-        )
-        if newest and stamp > _LAST_MILLISECOND:
+        earliest = JobId(newest.name).milliseconds + 1 if newest else 0
+        stamp = max(time.time_ns() // 10**6, earliest)
+        if newest and stamp > LAST_MILLISECOND:
             raise exits.Failure(f"no id can follow this one; remove it: '{newest.name}'")
-        name = joblog.make_id(stamp, os.getpid())
+        name = JobId.of(stamp, os.getpid())
         previous = _previous(queue, newest)
         os.rename(draft, name, src_dir_fd=queue.descriptor, dst_dir_fd=queue.descriptor)
         queue.write_note("last", name)

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from common.cli import exits
 from common.cli.options import STANDARD, Arguments
 from common.jobs import joblog
+from common.jobs.jobid import JobId
 from common.jobs.joblog import Log
 from common.jobs.queuedir import Queue
 from nq.options import OPTIONS
 
 
 class Row(NamedTuple):
-    id: str
+    id: JobId
     state: str
     status: int | None
     queued: datetime
@@ -26,13 +27,14 @@ class Row(NamedTuple):
 
 def read_rows(queue: Queue) -> list[Row]:
     rows = []
-    for log in filter(None, map(queue.open, queue.ids())):
-        rows.append(_describe(log))
-        log.close()
+    for job_id in queue.ids():
+        if log := queue.open(job_id):
+            rows.append(_describe(job_id, log))
+            log.close()
     return rows
 
 
-def _describe(log: Log) -> Row:
+def _describe(job_id: JobId, log: Log) -> Row:
     status = ended = None
     if log.is_unfinished():
         state = "running" if log.has_run_bit() else "queued"
@@ -42,8 +44,8 @@ def _describe(log: Log) -> Row:
         state = "killed" if ending < 0 else "failed" if ending else "done"
         status = joblog.status_of(ending)
         ended = datetime.fromtimestamp(os.fstat(log.descriptor).st_mtime).astimezone()
-    queued = datetime.fromtimestamp(joblog.milliseconds_of(log.name) / 1000).astimezone()
-    return Row(log.name, state, status, queued, ended, _command(log.exec_line()))
+    queued = datetime.fromtimestamp(job_id.milliseconds / 1000).astimezone()
+    return Row(job_id, state, status, queued, ended, _command(log.exec_line()))
 
 
 def _command(exec_line: str) -> list[str]:

@@ -8,6 +8,7 @@ from common.cli import exits
 from common.cli.options import Arguments
 from common.cli.tool import Tool
 from common.jobs import joblog, queuedir
+from common.jobs.jobid import is_id
 from common.jobs.joblog import Log
 from common.jobs.queuedir import Queue
 from common.process import descriptors
@@ -39,7 +40,7 @@ def chosen_jobs(queue: Queue, ids: list[str]) -> "Iterator[Log]":
 
 
 def wait_for(log: Log) -> None:
-    if log.name == os.environ.get("NQJOBID") and os.getsid(0) == int(log.name[13:]):
+    if (job_id := log.id) and job_id == os.environ.get("NQJOBID") and job_id.pid == os.getsid(0):
         raise exits.Failure(f"a job cannot wait for itself: '{log.name}'")
     exits.log(f"waiting for {log.name}")
     log.wait_for_ending()
@@ -99,7 +100,7 @@ def kill(queue: Queue, ids: list[str], everything: bool) -> int:
     status = cancel(list(chosen_jobs(queue, ids)))
     # A well-formed id without a log is a job that has ended and been put away.
     for typed in ids:
-        if not joblog.is_id(os.path.basename(typed)):
+        if not is_id(os.path.basename(typed)):
             raise exits.Failure(f"not a job id: '{typed}' (nq -l lists them)")
     return status
 
@@ -107,7 +108,7 @@ def kill(queue: Queue, ids: list[str], everything: bool) -> int:
 def clean(queue: Queue) -> int:
     for name in queue.listing():
         is_draft = ledger.is_draft(name)
-        if (is_draft or joblog.is_id(name)) and (log := queue.open(name)):
+        if (is_draft or is_id(name)) and (log := queue.open(name)):
             age = time.time() - os.fstat(log.descriptor).st_mtime
             if not log.is_unfinished() and (not is_draft or age > DRAFT_LIFETIME):
                 directories.remove(f"{queue.path}/{name}")
@@ -133,7 +134,7 @@ def nq(arguments: Arguments) -> int:
     arguments.one_of(mode, "--if-ok")
     queue, ids = Queue.chosen_by(arguments), queuedir.typed_ids(arguments)
     for typed in ids if mode in ("--wait", "--test") else ():
-        if typed.isdigit() or joblog.is_id(f",{typed}"):
+        if typed.isdigit() or is_id(f",{typed}"):
             exits.say(f"not a job id, so it counts as done: '{typed}' (nq -l lists them)")
     if mode == "--wait":
         return wait_for_status(queue, ids) if arguments.has("--status") else wait(queue, ids)

@@ -6,6 +6,7 @@ from common import program
 from common.cli import exits
 from common.cli.options import Arguments, whole_number
 from common.jobs import joblog
+from common.jobs.jobid import JobId
 from common.jobs.queuedir import ARCHIVES, Queue
 from common.process import descriptors
 from common.process.signals import signal
@@ -29,7 +30,7 @@ class Submission:
         self.queue = Queue.chosen_by(arguments)
 
 
-def submit(submission: Submission) -> str:
+def submit(submission: Submission) -> JobId:
     """Returns the id, once the log exists and is locked."""
     for archive in filter(None, map(os.environ.get, ARCHIVES)):
         try:
@@ -41,13 +42,13 @@ def submit(submission: Submission) -> str:
         os.close(reader)
         program.end_with(lambda: _detach(submission, reply))
     os.close(reply)
-    name = os.fsdecode(os.read(reader, _LONGEST_REPLY))
-    if not joblog.is_id(name):
-        raise exits.Failure(name or "the job was killed while it was being queued")
-    exits.log(f"queued {name} in {submission.queue.path}")
+    answer = os.fsdecode(os.read(reader, _LONGEST_REPLY))
+    if not (job_id := JobId.parse(answer)):
+        raise exits.Failure(answer or "the job was killed while it was being queued")
+    exits.log(f"queued {job_id} in {submission.queue.path}")
     if not submission.quiet:
-        output.write(1, f"{name}\n".encode())
-    return name
+        output.write(1, f"{job_id}\n".encode())
+    return job_id
 
 
 def _tell(descriptor: int, text: str) -> None:

@@ -52,7 +52,7 @@ def nqterm(arguments: Arguments) -> int:
     job_id = submit(submission)
     if os.environ.get("TMUX") or os.environ.get("STY"):
         try:
-            open_window(window_command(submission.queue.path, job_id), f"nq {job_id[13:]}")
+            open_window(window_command(submission.queue.path, job_id), f"nq {job_id.pid}")
         except (exits.Failure, OSError) as error:
             # Not a failing status: that would invite queueing the job a second time.
             exits.say(f"the job is queued, but has no window: {exits.explain(error)}")

@@ -6,7 +6,8 @@ from common import program
 from common.cli import exits
 from common.cli.options import Arguments, Option
 from common.cli.tool import Tool
-from common.jobs import joblog, queuedir
+from common.jobs import queuedir
+from common.jobs.jobid import is_id
 from common.jobs.joblog import Log
 from common.jobs.queuedir import DIRECTORY, Queue
 from common.process import descriptors
@@ -45,7 +46,7 @@ class Backlog:
             self._jobs += map(self._locate, settings.ids)
             return
         unfinished = {log.name: log for log in queue.unfinished(listing)}
-        names = sorted(filter(joblog.is_id, listing) if settings.all else unfinished)
+        names = sorted(filter(is_id, listing) if settings.all else unfinished)
         self._jobs += (unfinished.get(name, name) for name in names)
         if not self._jobs and (last := queue.newest(listing)):
             self._jobs.append(last)
@@ -59,7 +60,7 @@ class Backlog:
         """With None, look for them."""
         if self._follows:
             names = self._queue.listing() if arrivals is None else arrivals
-            new = sorted(filter(joblog.is_id, set(names) - self._seen))
+            new = sorted(filter(is_id, set(names) - self._seen))
             self._seen.update(new)
             self._jobs += filter(None, map(self._queue.locate, new))
 

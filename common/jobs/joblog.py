@@ -6,6 +6,7 @@ import stat
 import time
 
 from common.cli import exits
+from common.jobs.jobid import JobId
 from common.state import locks
 
 STARTED = b"\n\n"
@@ -15,21 +16,6 @@ _LONGEST_STATUS_LINE = 32
 _LATE_STATUS = 1.0
 _BLOCK = 64 * 1024
 _PLAIN = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=%@:,./"
-
-
-def is_id(name: str) -> bool:
-    """`,` then 11 hex digits of epoch milliseconds, `.` and a pid."""
-    stamp, pid = name[1:12], name[13:]
-    is_hex = not stamp.strip("0123456789abcdef")
-    return name[:1] + name[12:13] == ",." and is_hex and pid.isascii() and pid.isdigit()
-
-
-def make_id(milliseconds: int, pid: int) -> str:
-    return f",{milliseconds:011x}.{pid}"
-
-
-def milliseconds_of(job_id: str) -> int:
-    return int(job_id[1:12], 16)
 
 
 def quote(words: list[str]) -> str:
@@ -60,6 +46,11 @@ class Log:
     def __init__(self, name: str, descriptor: int) -> None:
         self.name = name
         self.descriptor = descriptor
+
+    @property
+    def id(self) -> JobId | None:
+        """The job's id, or None if the user gave the path of a file with some other name."""
+        return JobId.parse(self.name)
 
     def close(self) -> None:
         os.close(self.descriptor)

@@ -5,6 +5,7 @@ import os
 from common.cli import exits
 from common.cli.options import Arguments, Option
 from common.jobs import joblog
+from common.jobs.jobid import JobId, is_id
 from common.jobs.joblog import Log
 from common.state import directories
 
@@ -33,9 +34,9 @@ class Queue:
     def listing(self) -> list[str]:
         return os.listdir(self.descriptor)
 
-    def ids(self) -> list[str]:
+    def ids(self) -> list[JobId]:
         """Oldest first."""
-        return sorted(filter(joblog.is_id, self.listing()))
+        return list(map(JobId, sorted(filter(is_id, self.listing()))))
 
     def open(self, job_id: str) -> Log | None:
         return joblog.open_log(job_id, self.descriptor)
@@ -54,7 +55,7 @@ class Queue:
         names = [name for name in listing if "," < name < "-"]
         while names:
             name = max(names)
-            if joblog.is_id(name) and (log := self.open(name)):
+            if is_id(name) and (log := self.open(name)):
                 return log
             names.remove(name)
         return None
@@ -71,7 +72,7 @@ class Queue:
             recent = listing
         finished: list[str] = []
         for name in sorted((name for name in recent if name < before), reverse=True):
-            if joblog.is_id(name) and (log := self.open(name)):
+            if is_id(name) and (log := self.open(name)):
                 if log.is_unfinished():
                     finished.clear()
                     yield log
