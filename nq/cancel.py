@@ -1,4 +1,4 @@
-"""nq -k: ending jobs, and nothing that merely has a job's old pid."""
+"""nq -k: cancelling jobs, without ever signalling a process that has reused a job's pid."""
 
 import os
 from functools import partial
@@ -14,9 +14,12 @@ GRACE = 5.0
 
 
 def cancel(logs: list[Log]) -> int:
-    """Newest first, so that ending one job starts none of the others."""
+    """End these jobs, and return nq's exit status.
+
+    Waiting jobs are signalled first, newest first, so that ending one starts none of the others.
+    """
     logs = sorted(logs, key=lambda log: log.name, reverse=True)
-    waiting = [log for log in logs if not log.has_run_bit() and _pid_of(log)]
+    waiting = [log for log in logs if not log.is_marked_running() and _pid_of(log)]
     for log in waiting:
         _send(log, signal.SIGTERM)
     status = 0
@@ -26,7 +29,7 @@ def cancel(logs: list[Log]) -> int:
             tree = Tree(pid, session=pid)
             tree.end(signals.DEFAULT_SEQUENCE, GRACE, partial(_send_to_group, pid))
         if log.wait(GRACE):
-            log.wait_for_ending()
+            log.wait_for_returncode()
         else:
             exits.say(f"cannot cancel, as another user or host holds its lock: '{log.name}'")
             status = exits.FAILED
@@ -55,6 +58,6 @@ def _pid_of(log: Log) -> int | None:
     file = os.fstat(log.descriptor)
     if holders.holds(pid, file):
         return pid
-    # It may have closed its descriptors, or exited and left children.
+    # The job may have closed the log, or exited; then its supervisor or a child holds the lock.
     relatives = [processes.parent_of(pid), *processes.in_session(pid)]
     return pid if any(holders.holds(relative, file) for relative in relatives) else None

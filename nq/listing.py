@@ -37,12 +37,12 @@ def read_rows(queue: Queue) -> list[Row]:
 def _describe(job_id: JobId, log: Log) -> Row:
     status = ended = None
     if log.is_unfinished():
-        state = "running" if log.has_run_bit() else "queued"
-    elif (ending := log.ending()) is None:
+        state = "running" if log.is_marked_running() else "queued"
+    elif (returncode := log.returncode()) is None:
         state = "lost"
     else:
-        state = "killed" if ending < 0 else "failed" if ending else "done"
-        status = joblog.status_of(ending)
+        state = "killed" if returncode < 0 else "failed" if returncode else "done"
+        status = joblog.status_of(returncode)
         ended = datetime.fromtimestamp(os.fstat(log.descriptor).st_mtime).astimezone()
     queued = datetime.fromtimestamp(job_id.milliseconds / 1000).astimezone()
     return Row(job_id, state, status, queued, ended, _command(log.exec_line()))

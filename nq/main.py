@@ -14,7 +14,7 @@ from common.jobs.queuedir import Queue
 from common.process import descriptors
 from common.state import directories
 from common.streams import output
-from nq import ledger
+from nq import order
 from nq.options import OPTIONS
 
 TYPE_CHECKING = False
@@ -43,7 +43,7 @@ def wait_for(log: Log) -> None:
     if (job_id := log.id) and job_id == os.environ.get("NQJOBID") and job_id.pid == os.getsid(0):
         raise exits.Failure(f"a job cannot wait for itself: '{log.name}'")
     exits.log(f"waiting for {log.name}")
-    log.wait_for_ending()
+    log.wait_for_returncode()
 
 
 def wait(queue: Queue, ids: list[str]) -> int:
@@ -63,9 +63,9 @@ def wait_for_status(queue: Queue, ids: list[str]) -> int:
             jobs.append((name, log, None))
         elif log:
             after_lost = any(not held and known is None for _, held, known in jobs[-1:])
-            jobs.append((name, None, log.wait_for_ending(after_lost)))
+            jobs.append((name, None, log.wait_for_returncode(after_lost)))
             log.close()
-        elif (last := ledger.last_submitted(queue))[0] == os.path.basename(name):
+        elif (last := order.last_submitted(queue))[0] == os.path.basename(name):
             jobs.append((name, None, last[1]))
         elif ids:
             raise queue.no_such_job(name)
@@ -73,11 +73,11 @@ def wait_for_status(queue: Queue, ids: list[str]) -> int:
         if log:
             wait_for(log)
     for name, log, known in jobs:
-        ending = log.ending() if log else known
-        if ending is None:
+        returncode = log.returncode() if log else known
+        if returncode is None:
             raise exits.Failure(f"the job was lost, and has no status: '{name}'")
-        if ending:
-            return joblog.status_of(ending)
+        if returncode:
+            return joblog.status_of(returncode)
     return 0
 
 
@@ -107,7 +107,7 @@ def kill(queue: Queue, ids: list[str], everything: bool) -> int:
 
 def clean(queue: Queue) -> int:
     for name in queue.listing():
-        is_draft = ledger.is_draft(name)
+        is_draft = order.is_draft(name)
         if (is_draft or is_id(name)) and (log := queue.open(name)):
             age = time.time() - os.fstat(log.descriptor).st_mtime
             if not log.is_unfinished() and (not is_draft or age > DRAFT_LIFETIME):

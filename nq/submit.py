@@ -1,4 +1,10 @@
-"""Submitting: fork a supervisor, which forks the job, which names its log and tells us both."""
+"""Queueing a job, which takes three processes.
+
+1. nq forks the supervisor, and waits for the job's id or an error message on the `reply` pipe.
+2. The supervisor creates and locks the log under a temporary name, and forks the job.
+3. The job renames the log to its id, which holds its pid. It sends the id to nq on `reply`, and to
+   the supervisor on the `report` pipe, followed by " waits" if it cannot start yet.
+"""
 
 import os
 
@@ -12,7 +18,8 @@ from common.process import descriptors
 from common.process.signals import signal
 from common.state import locks
 from common.streams import output
-from nq import job, ledger, supervisor
+from nq import flock, job, order, supervisor
+from nq.state import Job, Supervisor
 
 # Waiting for one of N jobs takes a thread and a descriptor for each.
 MOST_JOBS = 1000
@@ -31,7 +38,7 @@ class Submission:
 
 
 def submit(submission: Submission) -> JobId:
-    """Returns the id, once the log exists and is locked."""
+    """Queue the job, and return its id once its log exists and is locked."""
     for archive in filter(None, map(os.environ.get, ARCHIVES)):
         try:
             os.makedirs(archive, exist_ok=True)
@@ -40,7 +47,7 @@ def submit(submission: Submission) -> JobId:
     reader, reply = os.pipe()
     if os.fork() == 0:
         os.close(reader)
-        program.end_with(lambda: _detach(submission, reply))
+        program.end_with(lambda: _become_supervisor(submission, reply))
     os.close(reply)
     answer = os.fsdecode(os.read(reader, _LONGEST_REPLY))
     if not (job_id := JobId.parse(answer)):
@@ -51,11 +58,11 @@ def submit(submission: Submission) -> JobId:
     return job_id
 
 
-def _tell(descriptor: int, text: str) -> None:
+def _send_and_close(descriptor: int, text: str) -> None:
     try:
         os.write(descriptor, os.fsencode(text))
     except BrokenPipeError:
-        pass  # The listener was killed, which is no reason to drop the job.
+        pass  # The reader was killed, but the job should still run.
     os.close(descriptor)
 
 
@@ -66,37 +73,41 @@ def _full_path(queue: Queue) -> str:
         return queue.path  # The working directory is gone.
 
 
-def _refuse(queue: Queue, draft: str, reply: int, error: Exception) -> int:
+def _report_failure(queue: Queue, draft: str, reply: int, error: Exception) -> int:
     if isinstance(error, OSError):
         error = exits.cannot("queue a job", _full_path(queue), error)
     try:
         os.unlink(draft, dir_fd=queue.descriptor)
     except OSError:
         pass
-    _tell(reply, exits.explain(error))
+    _send_and_close(reply, exits.explain(error))
     return exits.FAILED
 
 
-def _detach(submission: Submission, reply: int) -> int:
-    queue, draft = submission.queue, ledger.draft_name()
+def _become_supervisor(submission: Submission, reply: int) -> int:
+    queue, draft = submission.queue, order.draft_name()
     try:
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         _redirect_to_new_log(queue, draft, submission.words)
-        # The job locks this pipe while it waits, which gives the supervisor a lock to wait for.
-        leash, collar = os.pipe()
-        locks.try_lock(collar)
+        # flock(1) cannot wait for a child, so the job holds a lock on this pipe until it starts
+        # or dies, and the supervisor parks on the other end. No data passes through it.
+        job_started, waiting_lock = os.pipe()
+        locks.try_lock(waiting_lock)
         reader, report = os.pipe()
         pid = os.fork()
     except Exception as error:
-        return _refuse(queue, draft, reply, error)
+        return _report_failure(queue, draft, reply, error)
     if pid == 0:
-        os.close(leash)
+        os.close(job_started)
         os.close(reader)
-        return _become_job(submission, draft, collar, reply, report)
-    supervisor.let_go_of_caller(keep=[queue.descriptor, leash, reader])
+        return _become_job(submission, draft, waiting_lock, reply, report)
+    supervisor.detach_from_submitter(keep=[queue.descriptor, job_started, reader])
     name, _, waits = os.read(reader, _LONGEST_REPLY).decode().partition(" ")
-    return supervisor.supervise(queue, name, pid, submission.remove_log, leash if waits else None)
+    state = Supervisor(queue, JobId.parse(name), pid=pid, remove_log=submission.remove_log)
+    if waits:
+        flock.park(state, job_started)
+    return supervisor.supervise(state)
 
 
 def _redirect_to_new_log(queue: Queue, draft: str, words: list[str]) -> None:
@@ -112,17 +123,25 @@ def _redirect_to_new_log(queue: Queue, draft: str, words: list[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
-def _become_job(submission: Submission, draft: str, collar: int, reply: int, report: int) -> int:
+def _become_job(
+    submission: Submission, draft: str, waiting_lock: int, reply: int, report: int
+) -> int:
     queue = submission.queue
     os.setsid()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # `kill PID` must work, whoever submitted it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Even if the submitter ignores TERM.
     try:
-        name, previous, listing = ledger.publish(queue, draft)
+        job_id, previous, listing = order.publish(queue, draft)
     except Exception as error:
-        return _refuse(queue, draft, reply, error)
-    waiter = job.Job(queue, name, submission.command, collar, submission.jobs)
-    waiter.condition = previous if submission.if_ok else None
-    blockers = waiter.blockers(listing)
-    _tell(report, f"{name} waits" if blockers else name)
-    _tell(reply, name)
-    return waiter.run_after(blockers)
+        return _report_failure(queue, draft, reply, error)
+    state = Job(
+        queue,
+        job_id,
+        submission.command,
+        waiting_lock=waiting_lock,
+        max_jobs=submission.jobs,
+        prerequisite=previous if submission.if_ok else None,
+    )
+    blockers = job.find_blockers(state, listing)
+    _send_and_close(report, f"{job_id} waits" if blockers else job_id)
+    _send_and_close(reply, job_id)
+    return job.run(state, blockers)

@@ -1,4 +1,4 @@
-"""The job's parent, which closes its log and lets the next job in. Its stdout is the log."""
+"""The job's parent, which writes the status line and unlocks the log. Its stdout is the log."""
 
 import errno
 import os
@@ -10,15 +10,16 @@ from common.jobs.queuedir import Queue
 from common.process import descriptors, processes, signals
 from common.process.signals import signal
 from common.state import locks
-from nq import ledger, park
+from nq import order
+from nq.state import Supervisor
 
-# A process leaves a session without a sign, so we look again, less and less often.
-_FIRST_LOOK = 0.005
-_RAREST_LOOK = 1.0
+# Nothing tells us when a process leaves a session, so we poll, at growing intervals in seconds.
+_FIRST_INTERVAL = 0.005
+_LONGEST_INTERVAL = 1.0
 
 
-def let_go_of_caller(keep: list[int]) -> None:
-    """Hold none of the caller's descriptors, and outlive the job even at a shutdown."""
+def detach_from_submitter(keep: list[int]) -> None:
+    """Close the submitter's descriptors, and ignore signals so as to outlive the job."""
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for descriptor in descriptors.all_open():
         if descriptor > 2 and descriptor not in keep:
@@ -27,45 +28,38 @@ def let_go_of_caller(keep: list[int]) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def supervise(queue: Queue, name: str, pid: int, remove_log: bool, leash: int | None) -> int:
-    if leash is not None:
-        state = [name, str(queue.descriptor), str(pid), "remove" if remove_log else ""]
-        park.until_unlocked(leash, [queue.descriptor], "supervisor", state)
-    # Unreaped, the job keeps its pid from strangers for as long as the log is locked.
-    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-    _wait_for_session(pid)
-    ending = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+def supervise(state: Supervisor) -> int:
+    """Wait for the job and the rest of its session, record how it ended, and unlock its log."""
+    # Reaping the job only at the end keeps its pid from being reused while `nq -k` may signal it.
+    os.waitid(os.P_PID, state.pid, os.WEXITED | os.WNOWAIT)
+    _wait_for_session(state.pid)
+    returncode = os.waitstatus_to_exitcode(os.waitpid(state.pid, 0)[1])
     try:
-        _close_log(ending)
-        if name:
-            ledger.record_ending(queue, name, ending)
-            _put_away(queue, name, ending == 0, remove_log)
+        _write_status(returncode)
+        if state.id:
+            order.record_returncode(state.queue, state.id, returncode)
+            _remove_or_move_log(state.queue, state.id, returncode == 0, state.remove_log)
     finally:
-        locks.unlock(1)  # A daemon that the job left may still have the descriptor.
+        locks.unlock(1)  # Exiting is not enough: a daemon that the job started may share the lock.
     return 0
 
 
-def resume(state: list[str]) -> int:
-    name, directory, pid, remove_log = state
-    return supervise(Queue(int(directory)), name, int(pid), bool(remove_log), None)
-
-
 def _wait_for_session(session: int) -> None:
-    pause = _FIRST_LOOK
+    pause = _FIRST_INTERVAL
     while members := processes.in_session(session):
         processes.wait_for_exit(members[0], pause)
-        pause = min(pause * 2, _RAREST_LOOK)
+        pause = min(pause * 2, _LONGEST_INTERVAL)
 
 
-def _close_log(ending: int) -> None:
+def _write_status(returncode: int) -> None:
     try:
-        os.write(1, joblog.status_line(ending))
+        os.write(1, joblog.status_line(returncode))
         os.fchmod(1, stat.S_IMODE(os.fstat(1).st_mode) & ~stat.S_IXUSR)
     except OSError:
         return  # The disk is full, and the job will be listed as lost.
 
 
-def _put_away(queue: Queue, name: str, succeeded: bool, remove_log: bool) -> None:
+def _remove_or_move_log(queue: Queue, name: str, succeeded: bool, remove_log: bool) -> None:
     archive = os.environ.get("NQDONEDIR" if succeeded else "NQFAILDIR")
     try:
         if succeeded and remove_log:
@@ -89,6 +83,7 @@ def _move(queue: Queue, name: str, archive: str) -> None:
 
 
 def _copy(queue: Queue, name: str, archive: str) -> None:
+    """Copy the log to another file system, where it appears whole or not at all."""
     import shutil
 
     draft = f"{archive}/.{name}"

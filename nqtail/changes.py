@@ -17,11 +17,13 @@ _EVENT = struct.Struct("iIII")
 
 
 class Changes:
+    """Waits for changes with inotify, or by polling where that is not available."""
+
     def __init__(self) -> None:
         self._poller = select.poll()
         self._ended, self._ended_writer = os.pipe()
         self._poller.register(self._ended, select.POLLIN)
-        self._poller.register(1, 0)
+        self._poller.register(1, 0)  # Reports only that stdout's reader has gone.
         self._inotify = self._open_inotify()
         self._must_poll = self._inotify < 0
         if not self._must_poll:
@@ -37,7 +39,7 @@ class Changes:
             return -1
 
     def _watch(self, descriptor: int, events: int) -> None:
-        """By descriptor, so that a move does not matter."""
+        """Add an inotify watch on an open file, wherever it has been moved since it was opened."""
         path = b"/proc/self/fd/%d" % descriptor
         if self._inotify < 0 or self._libc.inotify_add_watch(self._inotify, path, events) < 0:
             self._must_poll = True
@@ -46,12 +48,12 @@ class Changes:
         self._watch(directory, _IN_MOVED_TO | _IN_CREATE)
 
     def watch_job(self, log: Log) -> threading.Event:
-        """The event is set when the job is over."""
+        """Watch the log for output, and return an event that is set when the job is over."""
         over = threading.Event()
 
         def await_end() -> None:
             try:
-                log.wait_for_ending()
+                log.wait_for_returncode()
             finally:
                 over.set()
                 os.write(self._ended_writer, b"!")
@@ -61,7 +63,7 @@ class Changes:
         return over
 
     def wait(self) -> list[str] | None:
-        """Returns the names that have arrived in the queue, or None if we cannot tell."""
+        """Wait for a change. Returns the names new in the queue, or None if we cannot tell."""
         events = b""
         for descriptor, _ in self._poller.poll(POLL_INTERVAL * 1000 if self._must_poll else None):
             if descriptor == 1:

@@ -124,7 +124,7 @@ def nqtail(arguments: Arguments) -> int:
             after_lost = False
         elif settings.waits:
             printer.catch_up()
-            after_lost = log.wait_for_ending(after_lost) is None
+            after_lost = log.wait_for_returncode(after_lost) is None
         printer.finish()
     return 0
 

@@ -14,18 +14,22 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 DIRECTORY = Option("--dir", "DIR", env="NQDIR")
+# The variables that name the directories to which finished logs are moved.
 ARCHIVES = ("NQDONEDIR", "NQFAILDIR")
-# Fewer finished logs than this are probed each time, and leave no note.
-_WORTH_A_NOTE = 32
+# The note "finished" is written only when it saves testing at least this many locks.
+_MIN_FINISHED_FOR_NOTE = 32
 
 
 class Queue:
+    """An open queue directory, which holds one log for each job."""
+
     def __init__(self, descriptor: int, path: str = ".") -> None:
         self.descriptor = descriptor
         self.path = path
 
     @classmethod
     def chosen_by(cls, arguments: Arguments) -> "Queue":
+        """Open the directory that --dir or NQDIR names, creating it if it is missing."""
         path = directories.make_directory(
             directories.typed_path(arguments.text("--dir") or "."), 0o777
         )
@@ -35,14 +39,14 @@ class Queue:
         return os.listdir(self.descriptor)
 
     def ids(self) -> list[JobId]:
-        """Oldest first."""
+        """The ids of all the logs in the directory, oldest first."""
         return list(map(JobId, sorted(filter(is_id, self.listing()))))
 
     def open(self, job_id: str) -> Log | None:
         return joblog.open_log(job_id, self.descriptor)
 
     def locate(self, typed: str) -> Log | None:
-        """A log by id or path, here or wherever finished logs are moved."""
+        """Open the log with this id or path, looking in NQDONEDIR and NQFAILDIR too."""
         archives = filter(None, map(os.environ.get, ARCHIVES))
         moved = (f"{place}/{os.path.basename(typed)}" for place in archives)
         return self.open(typed) or next(filter(None, map(joblog.open_log, (typed, *moved))), None)
@@ -51,7 +55,9 @@ class Queue:
         return exits.Failure(f"no such job: '{typed}' (in '{self.path}'; see --dir)")
 
     def newest(self, listing: list[str]) -> Log | None:
-        # "-" follows ",". Sorting thousands of names to find the last would double a job's cost.
+        """Open the newest log among these names that can be read."""
+        # The comparison picks the names that start with ",". Checking and sorting thousands of
+        # names instead would double the cost of queueing a job.
         names = [name for name in listing if "," < name < "-"]
         while names:
             name = max(names)
@@ -61,13 +67,14 @@ class Queue:
         return None
 
     def unfinished(self, listing: list[str], before: str = "-") -> "Iterator[Log]":
-        """The unfinished jobs, newest first. The caller closes them.
+        """Open the unfinished logs that sort before `before`, newest first. The caller closes them.
 
-        A note says that the N names up to some id are all finished, and spares us probing them
-        while there are still N. C nq, with its clock set back, may add an earlier one.
+        To avoid testing every lock each time, the note "finished" holds an id up to which all jobs
+        are finished, and the number of names up to it. The note is ignored if that number has
+        changed, as C nq can add an earlier id when the clock is set back.
         """
-        mark, _, count = self.read_note("finished").partition(" ")
-        recent = [name for name in listing if name > mark]
+        finished_up_to, _, count = self.read_note("finished").partition(" ")
+        recent = [name for name in listing if name > finished_up_to]
         if str(len(listing) - len(recent)) != count:
             recent = listing
         finished: list[str] = []
@@ -79,12 +86,18 @@ class Queue:
                 else:
                     finished.append(name)
                     log.close()
-        if len(finished) >= _WORTH_A_NOTE:
-            mark = finished[0]
-            self.write_note("finished", f"{mark} {sum(name <= mark for name in listing)}")
+        if len(finished) >= _MIN_FINISHED_FOR_NOTE:
+            finished_up_to = finished[0]
+            self.write_note(
+                "finished", f"{finished_up_to} {sum(name <= finished_up_to for name in listing)}"
+            )
 
     def read_note(self, subject: str) -> str:
-        """Notes are attributes of the directory where it takes them, or else hidden files."""
+        """Return the note on this subject, which is empty if there is none.
+
+        A note is a short text kept in an extended attribute of the directory, or in a hidden file
+        where the file system has no such attributes.
+        """
         if note := joblog.open_log(f".nq-{subject}", self.descriptor):
             data = os.read(note.descriptor, 256)
             note.close()
@@ -95,7 +108,7 @@ class Queue:
             return ""
 
     def write_note(self, subject: str, text: str) -> None:
-        """Those who may only read the queue, or find the disk full, do without."""
+        """Store a note. Failure is ignored, as the queue may be read-only or the disk full."""
         name, here = f".nq-{subject}", self.descriptor
         try:
             if not os.access(name, os.F_OK, dir_fd=here):
@@ -116,5 +129,5 @@ class Queue:
 
 
 def typed_ids(arguments: Arguments) -> list[str]:
-    """Ids that came through a file or a Windows editor may have blanks around them."""
+    """The ids on the command line, without any blanks or carriage returns around them."""
     return [word.strip() for word in arguments.operands]

@@ -7,7 +7,7 @@ import pytest
 
 from common import suite
 from common.cli.tool import ROOT
-from nq import park
+from nq.flock import WAKE_SCRIPT
 from tests.support.helpers import need, outcome, run
 
 INTERRUPT_AT = """
@@ -28,7 +28,7 @@ def test_a_tool_dies_of_it_in_silence(script):
 
 
 def test_so_does_a_job_that_is_waking_up():
-    assert interrupted_at("common.cli.options", park._WAKE, ROOT) == (-signal.SIGINT, "", "")
+    assert interrupted_at("common.cli.options", WAKE_SCRIPT, ROOT) == (-signal.SIGINT, "", "")
 
 
 def test_another_program_that_imports_us_keeps_its_handler():

@@ -1,7 +1,7 @@
-"""The order of jobs. It changes only under a short lock on the directory.
+"""Giving each new job an id after all the others, under a short lock on the directory.
 
-A note names the last job submitted and, once it is over, its ending. --if-ok needs that when the
-log is gone.
+The directory's note "last" holds the id last submitted and, once that job is over, its return code.
+--if-ok needs it when that job's log has been moved or removed.
 """
 
 import os
@@ -15,16 +15,20 @@ from common.state import locks
 
 
 class Previous:
-    """The job before a new one: its log if that is still there, else how it ended if known."""
+    """The job submitted before a new one. It has a log or a return code, or neither if lost."""
 
-    def __init__(self, name: str, log: Log | None, ending: int | None) -> None:
+    def __init__(self, name: str, log: Log | None, returncode: int | None) -> None:
         self.name = name
         self.log = log
-        self.ending = ending
+        self.returncode = returncode
+
+    def wait_for_returncode(self) -> int | None:
+        """Wait until that job is over, and return how it ended, or None if that is unknown."""
+        return self.log.wait_for_returncode() if self.log else self.returncode
 
 
 def draft_name() -> str:
-    """For a log that is not yet in the queue: an id behind a dot."""
+    """A temporary name for a log that is not yet in the queue: a dot and then an id."""
     return "." + JobId.of(time.time_ns() // 10**6, os.getpid())
 
 
@@ -39,14 +43,18 @@ def _lock(queue: Queue) -> int:
 
 
 def last_submitted(queue: Queue) -> tuple[str, int | None]:
-    name, _, ending = queue.read_note("last").partition(" ")
+    """The id last submitted, or "" if there is none, and its return code if it is over."""
+    name, _, returncode = queue.read_note("last").partition(" ")
     if not is_id(name):
         return "", None
-    return name, int(ending) if ending.removeprefix("-").isdecimal() else None
+    return name, int(returncode) if returncode.removeprefix("-").isdecimal() else None
 
 
 def publish(queue: Queue, draft: str) -> tuple[JobId, Previous | None, list[str]]:
-    """Give the locked draft a name after every other. Also returns what the directory held."""
+    """Add the job to the queue, by renaming its locked draft to an id after every other.
+
+    Returns the id, the job before it, and the names that were in the directory.
+    """
     lock = _lock(queue)
     try:
         listing = queue.listing()
@@ -66,18 +74,19 @@ def publish(queue: Queue, draft: str) -> tuple[JobId, Previous | None, list[str]
 
 
 def _previous(queue: Queue, newest: Log | None) -> Previous | None:
-    noted, ending = last_submitted(queue)
-    if newest and (newest.name > noted or (newest.name == noted and ending is None)):
+    noted, returncode = last_submitted(queue)
+    if newest and (newest.name > noted or (newest.name == noted and returncode is None)):
         return Previous(newest.name, newest, None)
     if newest:
         newest.close()
-    return Previous(noted, None, ending) if noted else None
+    return Previous(noted, None, returncode) if noted else None
 
 
-def record_ending(queue: Queue, name: str, ending: int) -> None:
+def record_returncode(queue: Queue, name: str, returncode: int) -> None:
+    """Add the return code to the note "last", unless a later job has been submitted."""
     lock = _lock(queue)
     try:
         if last_submitted(queue)[0] == name:
-            queue.write_note("last", f"{name} {ending}")
+            queue.write_note("last", f"{name} {returncode}")
     finally:
         locks.release(lock)
