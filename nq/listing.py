@@ -49,6 +49,7 @@ def _describe(job_id: JobId, log: Log) -> Row:
 
 
 def _command(exec_line: str) -> list[str]:
+    """The job's command, without nq and its options. Empty if the line cannot be parsed."""
     try:
         return Arguments([*STANDARD, *OPTIONS], shlex.split(exec_line)[2:]).operands
     except (ValueError, exits.Failure):
@@ -63,7 +64,7 @@ def as_json(rows: list[Row]) -> str:
 
 
 def as_table(rows: list[Row], width: int | None) -> str:
-    """Commands are cut to the width, if there is one."""
+    """Format the rows as aligned columns, cutting each line to `width` if that is given."""
     if not rows:
         return ""
     cells = [("ID", "STATE", "STATUS", "QUEUED", "ENDED")]

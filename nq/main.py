@@ -24,12 +24,13 @@ if TYPE_CHECKING:
 USAGE = "usage: nq [-c] [-q] [-j N] [--if-ok] COMMAND... | -w | -t | -l | -k ID... (see --help)\n"
 MODES = ("--wait", "--test", "--list", "--kill", "--clean")
 NEEDS_MODE = {"--status": "--wait", "--json": "--list", "--all": "--kill"}
-# A draft is locked an instant after it is made, so an older one without a lock is abandoned.
+# A new log is locked just after it is created under its temporary name. One that still has that
+# name and no lock after this many seconds was left by an nq that was killed.
 DRAFT_LIFETIME = 60
 
 
 def chosen_jobs(queue: Queue, ids: list[str]) -> "Iterator[Log]":
-    """The unfinished ones among those named, or among all."""
+    """Open the logs of the unfinished jobs among `ids`, or in the whole queue if it is empty."""
     if not ids:
         yield from queue.unfinished(queue.listing())
     for log in filter(None, map(queue.locate, ids)):
@@ -54,7 +55,9 @@ def wait(queue: Queue, ids: list[str]) -> int:
 
 
 def wait_for_status(queue: Queue, ids: list[str]) -> int:
+    """Wait for the jobs, and return the status of the first that failed, or 0."""
     descriptors.raise_limit()
+    # Each job's name, and either its log if it is unfinished or its return code if it is over.
     # Unfinished logs stay open, as they may be moved or removed before we get to them.
     jobs: list[tuple[str, Log | None, int | None]] = []
     for name in ids or queue.ids():
@@ -98,7 +101,7 @@ def kill(queue: Queue, ids: list[str], everything: bool) -> int:
         raise exits.Failure("--kill takes either job ids or --all")
     descriptors.raise_limit()
     status = cancel(list(chosen_jobs(queue, ids)))
-    # A well-formed id without a log is a job that has ended and been put away.
+    # A well-formed id without a log is no error: its log was moved or removed when it ended.
     for typed in ids:
         if not is_id(os.path.basename(typed)):
             raise exits.Failure(f"not a job id: '{typed}' (nq -l lists them)")
@@ -106,6 +109,7 @@ def kill(queue: Queue, ids: list[str], everything: bool) -> int:
 
 
 def clean(queue: Queue) -> int:
+    """Remove the logs of finished jobs, and abandoned temporary logs."""
     for name in queue.listing():
         is_draft = order.is_draft(name)
         if (is_draft or is_id(name)) and (log := queue.open(name)):
@@ -128,7 +132,7 @@ def nq(arguments: Arguments) -> int:
     if not mode:
         from nq.submit import Submission, submit
 
-        submit(Submission(arguments, arguments.words))
+        submit(Submission(arguments))
         return 0
     arguments.one_of(mode, "--jobs")
     arguments.one_of(mode, "--if-ok")

@@ -1,4 +1,4 @@
-"""nq's command line, which is also the first line of every log."""
+"""nq's options. nqterm takes some of them, and -l needs them to parse a log's first line."""
 
 from common.cli.options import Option
 from common.jobs.queuedir import DIRECTORY

@@ -27,9 +27,12 @@ _LONGEST_REPLY = 8192
 
 
 class Submission:
-    def __init__(self, arguments: Arguments, words: list[str]) -> None:
+    """A request to queue a command, as read from the command line."""
+
+    def __init__(self, arguments: Arguments) -> None:
         self.command = arguments.command()
-        self.words = words
+        # The whole command line, for the log's first line.
+        self.words = arguments.words
         self.jobs = arguments.get("--jobs", whole_number(1, MOST_JOBS), 1)
         self.if_ok = arguments.has("--if-ok")
         self.remove_log = arguments.has("--remove-log")

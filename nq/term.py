@@ -14,7 +14,7 @@ from common.process.launch import Command
 from nq.options import FOR_JOBS
 from nq.submit import Submission, submit
 
-# Its arguments are nqtail, nq and the id.
+# The script that the window runs, where Ctrl-C cancels the job. $1 is nqtail, $2 nq, $3 the id.
 WINDOW = """\
 trap 'cancelled=1' INT; "$1" "$3"; trap '' INT QUIT
 if [ -n "${cancelled-}" ]; then echo; "$2" -k "$3"; "$1" -n "$3" 2>/dev/null | tail -n 1; fi
@@ -22,7 +22,10 @@ echo '[Ctrl-D closes this window.]'; exec cat >/dev/null"""
 
 
 def window_command(queue_path: str, job_id: str) -> list[str]:
-    """The window has the multiplexer's environment and directory, not ours."""
+    """The command that follows the job in the new window.
+
+    Its paths are absolute, as the window gets the environment and directory of tmux or screen.
+    """
     places = {"NQDIR": queue_path} | {name: os.environ.get(name, "") for name in ARCHIVES}
     # The last slash keeps tmux from taking a final ";" for the end of its command.
     settings = [f"{name}={path and os.path.abspath(path) + '/'}" for name, path in places.items()]
@@ -38,23 +41,20 @@ def open_window(window: list[str], title: str) -> None:
     opener = ["tmux", "new-window", "-d", "-n"] if os.environ.get("TMUX") else ["screen", "-t"]
     # screen has no -d, but it switches to the new window only if its stdin is a terminal.
     with open(os.devnull, "rb") as nothing:
-        status = (
-            Child(Command([*opener, title, *window], foreground=True), stdin=nothing.fileno())
-            .finish()
-            .status
-        )
+        command = Command([*opener, title, *window], foreground=True)
+        status = Child(command, stdin=nothing.fileno()).finish().status
     if status:
         raise exits.Failure(f"{opener[0]} exited with status {status}")
 
 
 def nqterm(arguments: Arguments) -> int:
-    submission = Submission(arguments, arguments.words)
+    submission = Submission(arguments)
     job_id = submit(submission)
     if os.environ.get("TMUX") or os.environ.get("STY"):
         try:
             open_window(window_command(submission.queue.path, job_id), f"nq {job_id.pid}")
         except (exits.Failure, OSError) as error:
-            # Not a failing status: that would invite queueing the job a second time.
+            # Exit with 0 all the same, or the caller might queue the job a second time.
             exits.say(f"the job is queued, but has no window: {exits.explain(error)}")
     return 0
 

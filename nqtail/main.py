@@ -34,7 +34,7 @@ class Settings:
 
 
 class Backlog:
-    """The jobs still to show. An unfinished log is held open, as its end may move it."""
+    """The jobs still to show. Unfinished logs are held open, as they may move when they end."""
 
     def __init__(self, queue: Queue, settings: Settings) -> None:
         self._queue = queue
@@ -57,7 +57,7 @@ class Backlog:
         raise self._queue.no_such_job(typed)
 
     def add_new_jobs(self, arrivals: list[str] | None) -> None:
-        """With None, look for them."""
+        """With --follow, add the jobs among `arrivals`, or list the directory if that is None."""
         if self._follows:
             names = self._queue.listing() if arrivals is None else arrivals
             new = sorted(filter(is_id, set(names) - self._seen))
@@ -65,6 +65,7 @@ class Backlog:
             self._jobs += filter(None, map(self._queue.locate, new))
 
     def take(self) -> Log | None:
+        """Remove the next job from the backlog and return its open log, if any is left."""
         while self._jobs:
             job = self._jobs.pop(0)
             if log := self._queue.open(job) if isinstance(job, str) else job:
