@@ -6,10 +6,8 @@ from contextlib import suppress
 
 import atheris
 
-# Our short cut would load modules behind the back of atheris.
 from common import suite
 
-sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "common"]
 with atheris.instrument_imports(include=["common", *suite.COMMANDS]):
     from common.cli import durations, exits
     from common.cli.options import Arguments, whole_number

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from common import suite
 from tests.support.helpers import (
     assert_complaint,
     await_file,
@@ -95,7 +96,7 @@ def test_full_disk_on_a_cache_hit():
     assert_complaint(sh("memoize seq 3 && memoize seq 3 >/dev/full"), "memoize", "No space left")
 
 
-@pytest.mark.parametrize("tool", ["spew", "memoize", "retry", "prefix"])
+@pytest.mark.parametrize("tool", suite.COMMANDS)
 def test_full_disk_under_help(tool):
     assert_complaint(sh(f"{tool} --help >/dev/full"), tool, "No space left")
 

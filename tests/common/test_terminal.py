@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import FUSING_WRAPPERS
 from tests.support.helpers import await_file, need, outcome, run, sh, touch, wait_until
 from tests.support.terminal import (
     CTRL_C,
@@ -23,7 +24,8 @@ from tests.support.terminal import (
 )
 
 STACK = "retry -n 1 once ratelimit -i 1ms"
-WRAPPERS = ["spew", "memoize", "retry -n 1", "prefix", "ratelimit -i 1ms", "watchdog", "once"]
+OPTIONS = {"retry": " -n 1", "ratelimit": " -i 1ms"}
+WRAPPERS = [name + OPTIONS.get(name, "") for name in FUSING_WRAPPERS]
 
 # Each writes its pid to a file, and speaks on /dev/tty so that no wrapper holds its words back.
 # They never fork while waiting: a shell that is stopped in vfork does not report it.

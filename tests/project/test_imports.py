@@ -4,18 +4,17 @@ import sys
 
 import pytest
 
+from tests.support.commands import FUSING_WRAPPERS
 from tests.support.helpers import need, run
 
 FREE = {"errno", "fcntl", "select", "gc", "stat", "time", "_sha256", "_sha2"}
-ORDINARY_RUNS = {
-    "spew": ["spew", "echo", "hi"],
-    "memoize": ["memoize", "-t", "5m", "echo", "hi"],
-    "retry": ["retry", "-n", "3", "-b", "2", "-j", "0.2", "-t", "1h", "echo", "hi"],
-    "prefix": ["prefix", "-p", "%T %n", "echo", "hi"],
-    "once": ["once", "-l", "job", "echo", "hi"],
-    "ratelimit": ["ratelimit", "-s", "-i", "6h", "echo", "hi"],
-    "nq": ["nq", "true"],
-    "watchdog": ["watchdog", "-i", "1h", "echo", "hi"],
+EVERYDAY_OPTIONS = {
+    "memoize": ["-t", "5m"],
+    "retry": ["-n", "3", "-b", "2", "-j", "0.2", "-t", "1h"],
+    "prefix": ["-p", "%T %n"],
+    "once": ["-l", "job"],
+    "ratelimit": ["-s", "-i", "6h"],
+    "watchdog": ["-i", "1h"],
 }
 
 
@@ -25,10 +24,10 @@ def imported(*arguments):
     return {line.split("|")[-1].strip().split(".")[0] for line in result.stderr.splitlines()}
 
 
-@pytest.mark.parametrize("tool", ORDINARY_RUNS)
+@pytest.mark.parametrize("tool", [*FUSING_WRAPPERS, "nq"])
 def test_the_ordinary_path_imports_nothing_dear(tool):
-    name, *arguments = ORDINARY_RUNS[tool]
-    modules = imported(need(name), *arguments) - imported("-c", "pass")
+    arguments = [*EVERYDAY_OPTIONS.get(tool, []), "echo", "hi"]
+    modules = imported(need(tool), *arguments) - imported("-c", "pass")
     assert modules - FREE == {"common", tool}
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from common import __version__
+from common import __version__, suite
 from tests.support.helpers import assert_complaint, need, run
 from tests.support.lq_redis import RedisServer
 from tests.support.lq_server import Server
 
 ROOT = Path(__file__).resolve().parents[2]
-TOOLS = sorted(path.parent.name for path in ROOT.glob("*/pyproject.toml"))
+TOOLS = sorted({module.partition(".")[0] for module in suite.COMMANDS.values()})
 STACK = ["spew", "memoize", "retry", "-n", "1", "prefix", "--", "echo", "hello"]
 
 pytestmark = pytest.mark.timeout(300)
@@ -143,6 +143,8 @@ def one_by_one(made_once, source):
 def test_the_suite_lists_every_tools_scripts():
     each_tools = {name: entry for tool in TOOLS for name, entry in scripts_of(ROOT / tool).items()}
     assert scripts_of(ROOT) == each_tools
+    assert each_tools == {name: f"{module}:main" for name, module in suite.COMMANDS.items()}
+    assert sorted(path.parent.name for path in ROOT.glob("*/pyproject.toml")) == TOOLS
 
 
 @pytest.mark.parametrize("tool", TOOLS)

@@ -1,21 +1,25 @@
 """The suite's commands in groups that share conventions, read from their declarations."""
 
-from common.commands import COMMANDS
+import sys
 
-PROGRAMS = [tool for tool in COMMANDS if " " not in tool.name]
+from common import suite
+
+# suite.installed() leaves out a tool that cannot be imported, which must fail the tests instead.
+PROGRAMS = suite.installed()
+assert [tool.name for tool in PROGRAMS] == list(suite.COMMANDS), "a tool cannot be imported"
+
+WRAPPERS = [tool.name for tool in PROGRAMS if tool.wraps]
+FUSING_WRAPPERS = [tool.name for tool in PROGRAMS if tool.fuses]
 
 
 def taking(*flags):
     """The names of the programs that have all of these options."""
-    return [
-        tool.name for tool in PROGRAMS if set(flags) <= {option.name for option in tool.options()}
-    ]
+    return [tool.name for tool in PROGRAMS if set(flags) <= {each.name for each in tool.options}]
 
 
-WRAPPERS = taking("--foreground")
 # The folders under tests/fixtures whose cases run once for each of several commands.
 GROUPS = {
-    "every-command": taking(),
+    "every-command": list(suite.COMMANDS),
     "every-wrapper": WRAPPERS,
     "every-gate": taking("--busy-exit"),
     "every-local-gate": taking("--busy-exit", "--dir"),
@@ -32,3 +36,9 @@ _PLAIN_OPTIONS = {
 def plain_options(name):
     """The options with which a wrapper runs a command once and leaves its output as it is."""
     return _PLAIN_OPTIONS.get(name, [])
+
+
+def settings_of(name, *options):
+    """What a wrapper makes of its options, for values that only a clock could show from outside."""
+    _, arguments = suite.load(name).parse([*options, "true"])
+    return sys.modules[suite.COMMANDS[name]].Settings(arguments)

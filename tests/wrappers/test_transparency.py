@@ -8,18 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import FUSING_WRAPPERS, plain_options
 from tests.support.helpers import finish, need, outcome, run, sh
 
 # With these options, the only jobs that show are RETRY_ATTEMPT and once's descriptor.
-WRAPPERS = {
-    "spew": ["spew"],
-    "memoize": ["memoize", "--refresh"],
-    "retry": ["retry", "-n", "2", "-c", "99", "-t", "1h"],
-    "prefix": ["prefix", "-p", "", "-d", ""],
-    "ratelimit": ["ratelimit", "-i", "0"],
-    "watchdog": ["watchdog"],
-    "once": ["once"],
+OPTIONS = {
+    "memoize": ["--refresh"],
+    "retry": ["-n", "2", "-c", "99", "-t", "1h"],
+    "ratelimit": ["-i", "0"],
 }
+WRAPPERS = {name: [name, *OPTIONS.get(name, plain_options(name))] for name in FUSING_WRAPPERS}
 chance = random.Random(20261225)
 RANDOM_STACKS = [chance.choices(list(WRAPPERS), k=size) for size in (2, 3, 4, 5, 5)]
 CASES = [([tool], "1") for tool in WRAPPERS] + [(s, fuse) for s in RANDOM_STACKS for fuse in "10"]
