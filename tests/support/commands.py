@@ -1,7 +1,5 @@
 """The suite's commands in groups that share conventions, read from their declarations."""
 
-import sys
-
 from common import suite
 
 # suite.installed() leaves out a tool that cannot be imported, which must fail the tests instead.
@@ -36,9 +34,3 @@ _PLAIN_OPTIONS = {
 def plain_options(name):
     """The options with which a wrapper runs a command once and leaves its output as it is."""
     return _PLAIN_OPTIONS.get(name, [])
-
-
-def settings_of(name, *options):
-    """What a wrapper makes of its options, for values that only a clock could show from outside."""
-    _, arguments = suite.load(name).parse([*options, "true"])
-    return sys.modules[suite.COMMANDS[name]].Settings(arguments)
