@@ -26,8 +26,10 @@ _STOPPING = Refusal(503, "the server is stopping")
 
 
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, connections: set["Connection"]) -> None:
+        """The connection keeps itself in `connections` for as long as it is open."""
         self._service = service
+        self._connections = connections
         self._reader = Reader()
         # The request under way, and its route and body while that is arriving.
         self._head: Head | None = None
@@ -49,8 +51,8 @@ class Connection(asyncio.BufferedProtocol):
         self._transport = cast(asyncio.Transport, transport)
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(self._service.timeout, self._check_for_stall)
-        self._service.connections.add(self)
-        if len(self._service.connections) > self._service.most_connections:
+        self._connections.add(self)
+        if len(self._connections) > self._service.most_connections:
             self._refuse(Refusal(503, "too many clients for the limit on open files (ulimit -n)"))
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -58,7 +60,7 @@ class Connection(asyncio.BufferedProtocol):
         self._timer.cancel()
         self._end_wait()
         self._drop_long_reply()
-        self._service.connections.discard(self)
+        self._connections.discard(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._service.buffer

@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from common.cli import exits
@@ -57,24 +58,25 @@ async def serve(store: Store, listener: Listener) -> None:
     service = Service(store, guards, listener.limits, listener.client_timeout)
     limit = descriptors.raise_limit()
     service.most_connections = max(limit - _SPARE_DESCRIPTORS, limit // 2)
+    connections: set[Connection] = set()
     await store.open()
     gc.freeze()
     try:
-        server = await _listen(service, listener)
+        server = await _listen(lambda: Connection(service, connections), listener)
         addresses = [each.getsockname()[:2] for each in server.sockets]
         guards.on_loopback = all(ipaddress.ip_address(host).is_loopback for host, _ in addresses)
         _announce(addresses, listener, guards.on_loopback)
         await stop.wait()
         server.close()
-        await _dismiss_clients(service)
+        await _close_all(connections)
     finally:
         await store.close()
 
 
-async def _listen(service: Service, listener: Listener) -> asyncio.Server:
+async def _listen(new_connection: Callable[[], Connection], listener: Listener) -> asyncio.Server:
     try:
         return await asyncio.get_running_loop().create_server(
-            lambda: Connection(service),
+            new_connection,
             listener.host,
             listener.port,
             backlog=_BACKLOG,
@@ -97,13 +99,13 @@ def _announce(addresses: list[tuple[str, int]], listener: Listener, on_loopback:
     exits.say(f"listening on {' and '.join(urls)}{hint}")
 
 
-async def _dismiss_clients(service: Service) -> None:
-    for connection in list(service.connections):
+async def _close_all(connections: set[Connection]) -> None:
+    for connection in list(connections):
         connection.finish()
     deadline = time.monotonic() + PARTING_GRACE
-    while service.connections and time.monotonic() < deadline:
+    while connections and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
-    for connection in list(service.connections):
+    for connection in list(connections):
         connection.abort()
 
 

@@ -1,16 +1,12 @@
 """What all connections share: the store behind its guards, and the limits."""
 
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from lq.server import routes
 from lq.server.body import Limits
 from lq.server.guards import Guards
 from lq.server.http import Head, Refusal
 from lq.stores.base import Store
-
-if TYPE_CHECKING:
-    from lq.server.connection import Connection
 
 READ_SIZE = 64 * 1024
 # A listing holds a reference to each line until it is sent. This bounds them all to about 64 MB.
@@ -21,7 +17,6 @@ class Service:
     def __init__(self, store: Store, guards: Guards, limits: Limits, timeout: float) -> None:
         self.limits = limits
         self.timeout = timeout
-        self.connections: set[Connection] = set()
         self.most_connections = 0
         self.lines_in_flight = 0
         # Receiving into one buffer spares an allocation of 256 KiB for each request.
