@@ -16,7 +16,7 @@ with atheris.instrument_imports(include=["common", *suite.COMMANDS]):
     from lq.server import routes
     from lq.server.body import Body, Limits
     from lq.server.guards import Guards
-    from lq.server.http import Reader, Refusal
+    from lq.server.http import HttpError, Reader
     from lq.stores.memory import MemoryStore
 
     TOOLS = suite.installed()
@@ -34,14 +34,14 @@ def admit(head):
     for check in (*(guards.check for guards in GUARDS), lambda head: routes.find(STORE, head)):
         try:
             check(head)
-        except Refusal as refusal:
-            assert_one_line(refusal)
+        except HttpError as error:
+            assert_one_line(error)
 
 
 def requests_in(pieces):
-    """Those that arrive whole before any refusal."""
+    """Those that arrive whole before any error."""
     reader, found, head = Reader(), [], None
-    with suppress(Refusal):
+    with suppress(HttpError):
         for piece in pieces:
             reader.feed(piece)
             while reader.unread:

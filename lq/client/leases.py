@@ -1,6 +1,6 @@
-"""The lines that a worker holds: leasing, renewing and settling them, through any restart.
+"""Leases lines for a worker, renews the leases, and reports each line's result to the server.
 
-Each request has a thread, so that a server that is away never holds up commands or signals.
+Requests are retried in threads, so an unreachable server never holds up commands or signals.
 """
 
 import os
@@ -14,15 +14,17 @@ from common.process import loop
 from lq.client.remote import RUNNING, TODO, Remote, Unreachable
 
 # A server that has never answered is more likely a typo than a restart.
-FIRST_CONTACT_PATIENCE = 5.0
-GIVE_BACK_PATIENCE = 5.0
+FIRST_CONTACT_TIMEOUT = 5.0
+GIVE_BACK_TIMEOUT = 5.0
 LONGEST_RETRY_PAUSE = 1.0
 IDLE_WAIT = 50.0
-# Nothing tells a draining worker that the last line has been settled, so it looks.
+# The server does not announce that the last line is settled, so --drain polls this often.
 DRAIN_WAIT = 0.25
 
 
 class Terms(NamedTuple):
+    """How many lines to hold at once, the lease's terms, and whether to stop on an empty queue."""
+
     most: int
     seconds: float
     tries: int
@@ -31,33 +33,35 @@ class Terms(NamedTuple):
 
 class Leases:
     def __init__(self, remote: Remote, terms: Terms, say: Callable[[str], None]) -> None:
-        # Held, and for the worker to start.
+        # Leased lines whose commands the worker has yet to start.
         self.arrived: deque[bytes] = deque()
         self._remote = remote
         self._terms = terms
         self._say = say
-        # A line is here until the server has heard how it went.
+        # Every line that we have leased and whose result the server has yet to confirm.
         self._held: list[bytes] = []
         self._has_room = loop.Semaphore()
         self._wants_more = True
         self._wait = 0.0
-        self._give_up_at = loop.deadline_after(FIRST_CONTACT_PATIENCE)
-        self._is_cut_off = False
+        self._give_up_at = loop.deadline_after(FIRST_CONTACT_TIMEOUT)
+        self._has_reported_outage = False
         self._fetcher = loop.Task(self._fetch_while_wanted)
         self._tasks = [self._fetcher, loop.Task(self._renew_for_ever)]
 
     @property
     def has_news(self) -> bool:
+        """Whether a line has arrived or a request has ended, so that the worker should look."""
         return bool(self.arrived) or any(task.done for task in self._tasks)
 
     def check(self) -> bool:
-        """Whether more lines may come. Raises what any request raised."""
+        """Raise the error of any request that failed, and return whether more lines may arrive."""
         for task in [task for task in self._tasks if task.done]:
             self._tasks.remove(task)
             task.check()
         return self._fetcher in self._tasks
 
     def settle(self, line: bytes, target: str) -> None:
+        """Move a held line to the queue `target`, in the background."""
         self._tasks.append(loop.Task(self._settle, line, target))
 
     def stop_fetching(self) -> None:
@@ -66,8 +70,8 @@ class Leases:
         self._remote.stop_waiting()
 
     def close(self) -> None:
-        """Give back the lines that never started, and wait for the server to hear of them all."""
-        deadline = loop.deadline_after(GIVE_BACK_PATIENCE)
+        """Give back the lines that never started, and wait until every held line is settled."""
+        deadline = loop.deadline_after(GIVE_BACK_TIMEOUT)
         loop.wait(lambda: self._fetcher.done, loop.remaining(deadline))
         while self.arrived:
             self.settle(self.arrived.popleft(), TODO)
@@ -77,7 +81,7 @@ class Leases:
     def _fetch_while_wanted(self) -> None:
         while self._wants_more:
             if len(self._held) < self._terms.most:
-                self._persist(self._fetch)
+                self._retry(self._fetch)
             else:
                 self._has_room.wait()
 
@@ -89,7 +93,7 @@ class Leases:
         self._held.extend(lines)
         self.arrived.extend(lines)
         loop.wake()
-        # Only a request that does not wait tells at once that the queue has run dry.
+        # After getting lines, ask again without waiting, to learn at once if the queue is empty.
         self._wait = 0 if lines else DRAIN_WAIT if drain else IDLE_WAIT
         if drain and not self._held:
             sizes = self._remote.sizes()
@@ -104,7 +108,7 @@ class Leases:
                 self._say(f"{target[1:] or 'given back'}: '{os.fsdecode(line)}'")
 
         try:
-            self._persist(move)
+            self._retry(move)
         finally:
             self._held.remove(line)
             self._has_room.post()
@@ -113,9 +117,10 @@ class Leases:
         while True:
             time.sleep(min(self._terms.seconds / 3, IDLE_WAIT))
             if self._held:
-                self._persist(lambda: self._remote.renew(self._held[:], self._terms.seconds))
+                self._retry(lambda: self._remote.renew(self._held[:], self._terms.seconds))
 
-    def _persist(self, request: Callable[[], object]) -> None:
+    def _retry(self, request: Callable[[], object]) -> None:
+        """Repeat a request, with growing pauses, until the server answers."""
         pause = 0.05
         while True:
             try:
@@ -123,15 +128,17 @@ class Leases:
             except Unreachable as error:
                 self._report(f"cannot reach {self._remote.address}: {error}")
                 time.sleep(pause)
-                # A server that is back must hear of a lease before it runs out.
+                # Pause for much less than a lease, so as to renew it in time once the server is
+                # back.
                 pause = min(pause * 2, LONGEST_RETRY_PAUSE, max(self._terms.seconds / 6, 0.05))
             else:
-                self._give_up_at, self._is_cut_off = None, False
+                self._give_up_at, self._has_reported_outage = None, False
                 return
 
     def _report(self, outage: str) -> None:
+        """Warn once for each outage, or raise Failure if the server has never answered in time."""
         if loop.remaining(self._give_up_at) == 0:
             raise exits.Failure(outage)
-        if self._wants_more and not self._is_cut_off and not self._give_up_at:
-            self._is_cut_off = True
+        if self._wants_more and not self._has_reported_outage and not self._give_up_at:
+            self._has_reported_outage = True
             self._say(f"{outage}; still trying")

@@ -1,4 +1,4 @@
-"""The worker's view of a queue on a server."""
+"""The HTTP client through which a worker uses one queue on an lq server."""
 
 import http.client
 import os
@@ -16,11 +16,14 @@ _HINTS = {401: " (set LQ_TOKEN)", 404: " (the URL must end at the queue's name)"
 
 
 class Unreachable(Exception):
-    """Worth trying again: the server is down, restarting, or cannot reach its store."""
+    """A request failed but may be retried: the server is down, or cannot reach its store."""
 
 
 class Remote:
-    """Queues are named by what they add to the URL's name. Any thread may call."""
+    """A queue on a server, with its .running, .done and .failed queues. It is thread-safe.
+
+    Methods identify those four queues by suffix: TODO, RUNNING, DONE or FAILED.
+    """
 
     def __init__(self, url: str, token: bytes) -> None:
         try:
@@ -32,8 +35,8 @@ class Remote:
         base, _, name = parts.path.rstrip("/").rpartition("/")
         is_http = parts.scheme in ("http", "https") and " " not in self._host
         # A bare port would be read as an IPv4 address, and `http:/x` as a host named http.
-        is_slip = self._host.isdigit() or self._host in ("http", "https")
-        if not (is_http and self._host and name) or parts.query or is_slip:
+        is_typo = self._host.isdigit() or self._host in ("http", "https")
+        if not (is_http and self._host and name) or parts.query or is_typo:
             raise exits.Failure("invalid URL: expected one like http://127.0.0.1:8080/QUEUE")
         self.address = parts.netloc.rpartition("@")[2]
         self._base = quote(os.fsencode(base), safe="/%")
@@ -45,28 +48,34 @@ class Remote:
         self._is_done_waiting = False
 
     def lease(self, count: int, seconds: float, tries: int, wait: float) -> list[bytes]:
+        """Lease up to `count` lines, waiting up to `wait` seconds if there are none."""
         query: dict[str, object] = {"n": count, "lease": f"{seconds:.9f}", "wait": wait}
         if tries:
             query |= {"tries": tries, "dead": self._name + FAILED.encode()}
         path = f"{self._path(TODO)}/to{self._path(RUNNING)}?{urlencode(query)}"
-        return self._ask("POST", path, wait=wait)
+        return self._request("POST", path, wait=wait)
 
     def stop_waiting(self) -> None:
-        """Have `lease` return now. Only our half closes, so lines already taken still reach us."""
+        """Make a waiting `lease` call, and any later one, return at once.
+
+        Only the sending side of the socket is shut, so lines already leased to us still arrive.
+        """
         self._is_done_waiting = True
         if waiting := self._waiting:
             with suppress(OSError):
                 socket.socket.shutdown(waiting, socket.SHUT_WR)
 
     def renew(self, lines: list[bytes], seconds: float) -> list[bytes]:
+        """Extend the leases of these lines, and return those that were still leased."""
         path = f"{self._path(RUNNING)}/touch?lease={seconds:.9f}"
-        return self._ask("POST", path, lines, timeout=min(max(seconds / 3, 1), ANSWER_TIMEOUT))
+        return self._request("POST", path, lines, timeout=min(max(seconds / 3, 1), ANSWER_TIMEOUT))
 
     def settle(self, line: bytes, target: str) -> bool:
-        return bool(self._ask("POST", f"{self._path(RUNNING)}/to{self._path(target)}", [line]))
+        """Move a line from the running queue to `target`. Return False if it was not there."""
+        return bool(self._request("POST", f"{self._path(RUNNING)}/to{self._path(target)}", [line]))
 
     def sizes(self) -> dict[str, int]:
-        sizes = dict(line.rpartition(b" ")[::2] for line in self._ask("GET", "/"))
+        sizes = dict(line.rpartition(b" ")[::2] for line in self._request("GET", "/"))
         queues = (TODO, RUNNING, DONE, FAILED)
         try:
             return {queue: int(sizes.get(self._name + queue.encode(), 0)) for queue in queues}
@@ -76,7 +85,7 @@ class Remote:
     def _path(self, queue: str) -> str:
         return "/" + quote(self._name, safe="") + queue
 
-    def _ask(
+    def _request(
         self,
         method: str,
         path: str,
@@ -84,7 +93,8 @@ class Remote:
         wait: float = 0,
         timeout: float = ANSWER_TIMEOUT,
     ) -> list[bytes]:
-        # The server drops a leading BOM and one CR, which may be a line's own.
+        # The server strips a leading BOM and one CR from each line. Start with a blank line and end
+        # each with CRLF, so that a line's own BOM or CR survives.
         body = lines and b"\r\n".join([b"", *lines, b""])
         try:
             with closing(self._connect(timeout + wait)) as connection:

@@ -1,18 +1,20 @@
-"""A request's body as lines, cut as it arrives so that it is never held twice."""
+"""Splits a request's body into lines as it arrives, so that it is never in memory twice."""
 
 from codecs import BOM_UTF8
 from typing import NamedTuple
 
-from lq.server.http import Refusal
+from lq.server.http import HttpError
 
 
 class Limits(NamedTuple):
+    """The largest request body and the longest line that the server accepts, in bytes."""
+
     body: int
     line: int
 
     def check_body(self, size: int) -> None:
         if size > self.body:
-            raise Refusal(413, f"the body is over {self.body} bytes (--max-body)")
+            raise HttpError(413, f"the body is over {self.body} bytes (--max-body)")
 
 
 class Body:
@@ -27,20 +29,20 @@ class Body:
         self._size += len(data)
         self._limits.check_body(self._size)
         if b"\0" in data:
-            raise Refusal(400, "the body has a NUL byte; if it is UTF-16, save it as UTF-8")
+            raise HttpError(400, "the body has a NUL byte; if it is UTF-16, save it as UTF-8")
         whole = data.rfind(b"\n") + 1
         if whole:
-            self._cut(bytes(self._unfinished) + data[:whole])
+            self._split(bytes(self._unfinished) + data[:whole])
             self._unfinished.clear()
         self._unfinished += data[whole:]
         self._check_line(len(self._unfinished) - len(BOM_UTF8 + b"\r"))
 
     def finish(self) -> list[bytes] | None:
-        """The lines, or None if there was not a byte."""
-        self._cut(bytes(self._unfinished) + b"\n")
+        """Return the body's non-empty lines, or None if the body had no bytes at all."""
+        self._split(bytes(self._unfinished) + b"\n")
         return self._lines if self._size else None
 
-    def _cut(self, text: bytes) -> None:
+    def _split(self, text: bytes) -> None:
         if self._at_start:
             text, self._at_start = text.removeprefix(BOM_UTF8), False
         lines = text.replace(b"\r\n", b"\n").split(b"\n")
@@ -50,4 +52,4 @@ class Body:
 
     def _check_line(self, length: int) -> None:
         if length > self._limits.line:
-            raise Refusal(413, f"a line is over {self._limits.line} bytes (--max-line)")
+            raise HttpError(413, f"a line is over {self._limits.line} bytes (--max-line)")

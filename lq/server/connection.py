@@ -1,4 +1,4 @@
-"""One client: its requests in order, each answered before the next is read."""
+"""One client's connection. Its requests are answered in order, one at a time."""
 
 import asyncio
 import os
@@ -12,17 +12,17 @@ from typing import cast
 from common.cli import exits
 from lq.server import routes, sockets
 from lq.server.body import Body
-from lq.server.http import Head, Reader, Refusal, reply_head
+from lq.server.http import Head, HttpError, Reader, reply_head
 from lq.server.service import READ_SIZE, Service
 from lq.stores.base import Lines, Result, Unavailable, Wait
 
 # Longer than a load balancer's usual minute, so that it closes an idle connection before we do.
 IDLE_TIMEOUT = 75.0
-# Closing on a client that is still sending would reset the connection, and lose it our reply.
+# Closing while a client is still sending would reset the connection and discard our reply.
 LINGER = 2.0
 _WRITE_SIZE = 256 * 1024
-_CUT_OFF = Refusal(400, "the request was cut off")
-_STOPPING = Refusal(503, "the server is stopping")
+_CUT_OFF = HttpError(400, "the request was cut off")
+_STOPPING = HttpError(503, "the server is stopping")
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -31,7 +31,7 @@ class Connection(asyncio.BufferedProtocol):
         self._service = service
         self._connections = connections
         self._reader = Reader()
-        # The request under way, and its route and body while that is arriving.
+        # The current request's headers, and its route and body while the body is arriving.
         self._head: Head | None = None
         self._upload: tuple[routes.Route, Body] | None = None
         # What is holding up the next request: the store, a long reply, or a slow reader.
@@ -41,11 +41,11 @@ class Connection(asyncio.BufferedProtocol):
         self._is_congested = False
         self._wait: Wait | None = None
         self._is_closing = False
-        self._takes_more = True
+        self._accepts_requests = True
         self._if_unfinished = _CUT_OFF
         self._has_served = False
         self._progress_at = monotonic()
-        self._last_backlog = 0
+        self._last_unsent = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -53,7 +53,7 @@ class Connection(asyncio.BufferedProtocol):
         self._timer = self._loop.call_later(self._service.timeout, self._check_for_stall)
         self._connections.add(self)
         if len(self._connections) > self._service.most_connections:
-            self._refuse(Refusal(503, "too many clients for the limit on open files (ulimit -n)"))
+            self._refuse(HttpError(503, "too many clients for the limit on open files (ulimit -n)"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._is_closing = True
@@ -69,7 +69,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._is_closing:
             return
         data = self._service.buffer[:nbytes].tobytes()
-        # A head must arrive whole in time; for a body it is enough that it keeps coming.
+        # The headers must all arrive within the timeout; a body only has to keep arriving.
         if self._upload or not (self._reader.unread or data.isspace()):
             self._progress_at = monotonic()
         self._reader.feed(data)
@@ -82,9 +82,9 @@ class Connection(asyncio.BufferedProtocol):
         # Plain TCP can still carry the reply to a client that has only stopped sending.
         return self._transport.can_write_eof()
 
-    def finish(self, if_unfinished: Refusal = _STOPPING) -> None:
-        """Answer what has arrived whole, refuse the rest, and then close."""
-        self._takes_more, self._if_unfinished = False, if_unfinished
+    def finish(self, if_unfinished: HttpError = _STOPPING) -> None:
+        """Answer the requests that have fully arrived, reject a partial one, and then close."""
+        self._accepts_requests, self._if_unfinished = False, if_unfinished
         self._end_wait()
         self._advance()
 
@@ -100,20 +100,21 @@ class Connection(asyncio.BufferedProtocol):
         self._loop.call_soon(self._send_long_reply)
 
     def _advance(self) -> None:
+        """Serve buffered requests until one has to wait for input, the store or the client."""
         reader = self._reader
         while not self._is_closing:
             if self._awaits_store or self._long_reply or self._is_congested:
-                # Reading on is how we learn that a waiter has left.
+                # Keep reading up to a limit, as that is how we notice a waiting client leave.
                 if len(reader.unread) > READ_SIZE:
                     self._transport.pause_reading()
                 return
             try:
                 if reader.unread and self._serve_one():
                     continue
-            except Refusal as refusal:
-                self._refuse(refusal)
+            except HttpError as error:
+                self._refuse(error)
                 continue
-            if self._takes_more:
+            if self._accepts_requests:
                 self._transport.resume_reading()
             elif self._upload or reader.unread:
                 self._refuse_unfinished(self._if_unfinished)
@@ -122,7 +123,7 @@ class Connection(asyncio.BufferedProtocol):
             return
 
     def _serve_one(self) -> bool:
-        """False if more must arrive first."""
+        """Parse the next request and start it. Return False if it has not fully arrived."""
         if self._upload is None:
             self._head = None
             self._head = head = self._reader.head()
@@ -147,7 +148,7 @@ class Connection(asyncio.BufferedProtocol):
     def _perform(self, route: routes.Route, lines: Lines | None) -> None:
         self._has_served = True
         wait = None
-        if route.wait and self._takes_more:
+        if route.wait and self._accepts_requests:
             wait = Wait(Future(), partial(sockets.is_open, self._transport))
         outcome = route.action(lines, wait)
         if not isinstance(outcome, Future):
@@ -174,9 +175,9 @@ class Connection(asyncio.BufferedProtocol):
         if error is None:
             self._reply(outcome.result())
         elif isinstance(error, Unavailable):
-            self._refuse(Refusal(503, str(error)))
+            self._refuse(HttpError(503, str(error)))
         else:
-            self._refuse(Refusal(500, exits.explain(error)))
+            self._refuse(HttpError(500, exits.explain(error)))
         self._advance()
 
     def _reply(self, result: Result) -> None:
@@ -197,34 +198,35 @@ class Connection(asyncio.BufferedProtocol):
             count = result if isinstance(result, int) else len(result)
             exits.log(f"{os.fsdecode(head.method)} {os.fsdecode(head.target)}: {count}")
 
-    def _refuse(self, refusal: Refusal) -> None:
-        text = f"{exits.printable(str(refusal))}\n" if str(refusal) else ""
+    def _refuse(self, error: HttpError) -> None:
+        text = f"{exits.printable(str(error))}\n" if str(error) else ""
         self._upload = None
-        self._send(refusal.status, text.encode())
+        self._send(error.status, text.encode())
 
-    def _refuse_unfinished(self, refusal: Refusal) -> None:
+    def _refuse_unfinished(self, error: HttpError) -> None:
         self._head = None
-        self._refuse(refusal)
+        self._refuse(error)
 
     def _keeps_alive(self) -> bool:
         # After an error within a request, there is no telling where the next one starts.
         return self._head is not None and self._head.keep_alive and not self._reader.in_body
 
     def _send(self, status: int, body: bytes, size: int | None = None) -> None:
-        """With a size, the body is to follow."""
+        """Write a reply. If `size` is given, write only the headers, for a body of that size."""
         head, keeps_alive = self._head, self._keeps_alive()
-        start = reply_head(status, keeps_alive, head is not None and head.is_old)
+        start = reply_head(status, keeps_alive, head is not None and head.is_http_1_0)
         start %= len(body) if size is None else size
         self._transport.write(start if head and head.method == b"HEAD" else start + body)
         if size is None and not keeps_alive:
             self._close_gently()
         elif self._transport.is_closing():
-            self._is_closing = True  # The write failed; what is pipelined behind must take nothing.
+            # The write failed. Stop here, or pipelined requests would take lines and lose them.
+            self._is_closing = True
 
     def _begin_long_reply(self, lines: Lines, size: int) -> None:
         service, method = self._service, self._head and self._head.method
         if method == b"GET" and not service.has_room_for(len(lines)):
-            self._refuse(Refusal(503, "too many long listings are being read; try again"))
+            self._refuse(HttpError(503, "too many long listings are being read; try again"))
             return
         self._send(200, b"", size)
         self._long_reply = _blocks([] if method == b"HEAD" else lines)
@@ -233,7 +235,10 @@ class Connection(asyncio.BufferedProtocol):
         self._loop.call_soon(self._send_long_reply)
 
     def _send_long_reply(self) -> None:
-        """One block in each turn of the event loop, and none while the client is behind."""
+        """Write the next block of a long reply, unless the client is not keeping up.
+
+        Only one block is written in each turn of the event loop, so other clients are served too.
+        """
         if self._transport.is_closing() or self._is_congested:
             return
         if self._long_reply:
@@ -252,10 +257,11 @@ class Connection(asyncio.BufferedProtocol):
         self._long_reply, self._lines_in_flight = None, 0
 
     def _close_gently(self) -> None:
+        """Close the connection, after up to LINGER seconds if the client may still be sending."""
         self._is_closing = True
         self._progress_at = monotonic()
         still_sending = self._head is None or self._reader.in_body or self._reader.unread
-        if not (still_sending and self._takes_more):
+        if not (still_sending and self._accepts_requests):
             self._close()
             return
         self._transport.resume_reading()
@@ -271,11 +277,12 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.close()
 
     def _check_for_stall(self) -> None:
+        """Drop the client if it has made no progress for too long, or else check again later."""
         timeout = self._service.timeout
         is_sending = self._upload or self._reader.unread or not self._has_served
         is_reading = self._long_reply or self._transport.get_write_buffer_size()
-        if is_reading and (backlog := sockets.backlog(self._transport)) != self._last_backlog:
-            self._last_backlog, self._progress_at = backlog, monotonic()
+        if is_reading and (unsent := sockets.unsent_bytes(self._transport)) != self._last_unsent:
+            self._last_unsent, self._progress_at = unsent, monotonic()
         allowed = timeout if is_sending or is_reading else max(timeout, IDLE_TIMEOUT)
         left = timeout if self._awaits_store else self._progress_at + allowed - monotonic()
         if left > 0:
@@ -283,12 +290,13 @@ class Connection(asyncio.BufferedProtocol):
         elif is_reading or self._is_closing:
             self._transport.abort()
         elif self._upload or self._reader.unread:
-            self._refuse_unfinished(Refusal(408, "the request stalled (--client-timeout)"))
+            self._refuse_unfinished(HttpError(408, "the request stalled (--client-timeout)"))
         else:
             self._close()
 
 
 def _blocks(lines: Lines) -> Iterator[bytes]:
+    """Join lines into blocks of about _WRITE_SIZE bytes at most."""
     start = 0
     while start < len(lines):
         count = 4096

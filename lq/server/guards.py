@@ -1,11 +1,11 @@
-"""Who may ask: holders of the token, and never a web page."""
+"""Access checks: require the token if one is set, and reject requests made by web pages."""
 
 import base64
 import hmac
 import ipaddress
 from contextlib import suppress
 
-from lq.server.http import Head, Refusal
+from lq.server.http import Head, HttpError
 
 
 class Guards:
@@ -18,13 +18,15 @@ class Guards:
         host = head.headers.get(b"host", b"").lower()
         origin = head.headers.get(b"origin")
         if origin is not None and origin.lower() not in (b"http://" + host, b"https://" + host):
-            raise Refusal(403, "refused: a foreign Origin, as from a web page")
+            raise HttpError(403, "refused: a foreign Origin, as from a web page")
         if self._token:
             if not hmac.compare_digest(_offered_token(head), self._token):
-                raise Refusal(401, "a token is required, as a bearer token or basic-auth password")
-        # A page can have its own name resolve to 127.0.0.1, and is then its own origin.
+                raise HttpError(
+                    401, "a token is required, as a bearer token or basic-auth password"
+                )
+        # DNS rebinding: a page whose name resolves to 127.0.0.1 would pass the Origin check.
         elif self.on_loopback and host and not self._is_local(host.decode("latin-1")):
-            raise Refusal(
+            raise HttpError(
                 403, "refused: a foreign Host; use 127.0.0.1 or localhost, or set a token"
             )
 

@@ -1,11 +1,11 @@
-"""A strict HTTP/1.1 request reader. What two readers could frame differently, it refuses."""
+"""A strict HTTP/1.1 request parser. It rejects ambiguous framing, to stop request smuggling."""
 
 import re
 from functools import lru_cache
 from http import HTTPStatus
 
 LONGEST_HEAD = 64 * 1024
-# Clients repeat themselves, so short heads are parsed once.
+# Clients send the same headers again and again, so heads up to this size are cached.
 _LONGEST_CACHED = 1024
 _LONGEST_CHUNK_LINE = 4096
 
@@ -18,7 +18,7 @@ _LEADING_BLANKS = re.compile(rb"(?:\r\n)+")
 _ONLY_ONCE = (b"host", b"content-length", b"transfer-encoding", b"authorization", b"origin")
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """An error reply: its status, and one line that names the cause."""
 
     def __init__(self, status: int, cause: str = "") -> None:
@@ -32,33 +32,37 @@ class Head:
     def __init__(self, text: bytes) -> None:
         request_line, *lines = text.split(b"\r\n")
         if not (match := _REQUEST_LINE.fullmatch(request_line)):
-            raise Refusal(400, "malformed request line (a space in a name is %20)")
+            raise HttpError(400, "malformed request line (a space in a name is %20)")
         self.method, self.target, version = match.groups()
         if version not in (b"1.0", b"1.1"):
-            raise Refusal(505, "only HTTP/1.0 and HTTP/1.1 are spoken here")
-        self.is_old = version == b"1.0"
+            raise HttpError(505, "only HTTP/1.0 and HTTP/1.1 are spoken here")
+        self.is_http_1_0 = version == b"1.0"
         self.headers = _fields(lines)
-        if not self.is_old and b"host" not in self.headers:
-            raise Refusal(400, "the Host header is missing")
+        if not self.is_http_1_0 and b"host" not in self.headers:
+            raise HttpError(400, "the Host header is missing")
         # None when the body is chunked.
         self.length = self._body_length()
         tokens = self.headers.get(b"connection", b"").lower().replace(b",", b" ").split()
-        self.keep_alive = b"close" not in tokens and (b"keep-alive" in tokens or not self.is_old)
-        expectation = b"" if self.is_old else self.headers.get(b"expect", b"").lower()
+        self.keep_alive = b"close" not in tokens and (
+            b"keep-alive" in tokens or not self.is_http_1_0
+        )
+        expectation = b"" if self.is_http_1_0 else self.headers.get(b"expect", b"").lower()
         if expectation not in (b"", b"100-continue"):
-            raise Refusal(417, "the only expectation known is 100-continue")
+            raise HttpError(417, "the only expectation known is 100-continue")
         self.expects_continue = bool(expectation)
 
     def _body_length(self) -> int | None:
         length, coding = map(self.headers.get, (b"content-length", b"transfer-encoding"))
         if coding is not None:
-            if length is not None or self.is_old:
-                raise Refusal(400, "ambiguous framing: Transfer-Encoding with a length or HTTP/1.0")
+            if length is not None or self.is_http_1_0:
+                raise HttpError(
+                    400, "ambiguous framing: Transfer-Encoding with a length or HTTP/1.0"
+                )
             if coding.lower() != b"chunked":
-                raise Refusal(501, "the only Transfer-Encoding known is chunked")
+                raise HttpError(501, "the only Transfer-Encoding known is chunked")
             return None
         if length is not None and not (length.isdigit() and len(length) <= 20):
-            raise Refusal(400, "malformed Content-Length")
+            raise HttpError(400, "malformed Content-Length")
         return int(length or 0)
 
 
@@ -69,16 +73,20 @@ def _fields(lines: list[bytes]) -> dict[bytes, bytes]:
     fields: dict[bytes, bytes] = {}
     for line in lines:
         if not (match := _FIELD.fullmatch(line)):
-            raise Refusal(400, "malformed header line")
+            raise HttpError(400, "malformed header line")
         name, value = match[1].lower(), match[2].strip(b" \t")
         if name in fields and name in _ONLY_ONCE:
-            raise Refusal(400, f"repeated header: {name.decode()}")
+            raise HttpError(400, f"repeated header: {name.decode()}")
         fields[name] = fields[name] + b", " + value if name in fields else value
     return fields
 
 
 class Reader:
-    """Feed it bytes. Then ask for `head`, and for `body` while `in_body`, and so on."""
+    """An incremental parser for the requests on one connection.
+
+    Pass received bytes to `feed`. For each request, call `head` until it returns one, and then
+    `body` for as long as `in_body` is true.
+    """
 
     def __init__(self) -> None:
         self.unread = b""
@@ -94,7 +102,7 @@ class Reader:
         self.unread += data
 
     def head(self) -> Head | None:
-        """None until it has all arrived."""
+        """Return the next request's line and headers, or None if they have not fully arrived."""
         unread = self.unread
         if unread[:2] == b"\r\n":
             unread = self.unread = _LEADING_BLANKS.sub(b"", unread, count=1)
@@ -111,15 +119,15 @@ class Reader:
 
     def _check_partial_head(self) -> None:
         if self.unread.startswith(b"\x16\x03"):
-            raise Refusal(400, "this port speaks plain HTTP, not TLS")
+            raise HttpError(400, "this port speaks plain HTTP, not TLS")
         if len(self.unread) >= LONGEST_HEAD + 4:
-            raise Refusal(431, "the headers are over 64 KiB")
+            raise HttpError(431, "the headers are over 64 KiB")
         if any(self.unread.find(ending, self._searched) >= 0 for ending in (b"\n\n", b"\n\r\n")):
-            raise Refusal(400, "lines must end in CRLF")
+            raise HttpError(400, "lines must end in CRLF")
         self._searched = max(len(self.unread) - 3, 0)
 
     def body(self) -> bytes:
-        """As much of the body as has arrived."""
+        """Consume and return the part of the body that has arrived, without chunk framing."""
         unread, at, pieces = self.unread, 0, []
         while self.in_body and at < len(unread):
             if self._left:
@@ -132,7 +140,7 @@ class Reader:
             if end < 0 and len(unread) - at < _LONGEST_CHUNK_LINE:
                 break
             if end <= at or unread[end - 1 : end] != b"\r":
-                raise Refusal(400, "malformed chunked body")
+                raise HttpError(400, "malformed chunked body")
             self._read_chunk_line(unread[at : end - 1])
             at = end + 1
         self.unread = unread[at:]
@@ -142,11 +150,11 @@ class Reader:
         if self._trailer_size is not None:
             self._trailer_size += len(line) + 2
             if self._trailer_size > LONGEST_HEAD:
-                raise Refusal(431, "the trailers are over 64 KiB")
+                raise HttpError(431, "the trailers are over 64 KiB")
             if not line:
                 self.in_body, self._trailer_size = False, None
             elif set(_fields([line])) & set(_ONLY_ONCE):
-                raise Refusal(400, "that header is not allowed as a trailer")
+                raise HttpError(400, "that header is not allowed as a trailer")
         elif self._after_chunk and not line:
             self._after_chunk = False
         elif not self._after_chunk and (match := _CHUNK_SIZE.fullmatch(line)):
@@ -154,12 +162,12 @@ class Reader:
             self._after_chunk = self._left > 0
             self._trailer_size = None if self._left else 0
         else:
-            raise Refusal(400, "malformed chunked body")
+            raise HttpError(400, "malformed chunked body")
 
 
 @lru_cache(maxsize=64)
-def reply_head(status: int, keep_alive: bool, is_old: bool) -> bytes:
-    """A % format that takes the body's length."""
+def reply_head(status: int, keep_alive: bool, is_http_1_0: bool) -> bytes:
+    """Return a reply's status line and headers, with %d in place of the body's length."""
     lines = [
         f"HTTP/1.1 {status} {HTTPStatus(status).phrase}",
         "Content-Type: text/plain; charset=utf-8",
@@ -167,6 +175,6 @@ def reply_head(status: int, keep_alive: bool, is_old: bool) -> bytes:
     ]
     if status == 401:
         lines.append('WWW-Authenticate: Basic realm="lq"')
-    if is_old or not keep_alive:
+    if is_http_1_0 or not keep_alive:
         lines.append("Connection: keep-alive" if keep_alive else "Connection: close")
     return "\r\n".join([*lines, "", ""]).encode()

@@ -1,4 +1,4 @@
-"""Listening, and stopping cleanly."""
+"""Runs the server: opens the store, listens for clients, and shuts down on a signal."""
 
 import asyncio
 import gc
@@ -19,14 +19,16 @@ from lq.server.guards import Guards
 from lq.server.service import Service
 from lq.stores.base import Store
 
-# How long replies under way get at a shutdown.
-PARTING_GRACE = 5.0
-# For the listeners, the data file or Redis, and telling further clients that we are full.
+# Seconds that unfinished replies are given at shutdown.
+SHUTDOWN_GRACE = 5.0
+# File descriptors reserved for listening, for the store, and for replying 503 to excess clients.
 _SPARE_DESCRIPTORS = 48
 _BACKLOG = 1024
 
 
 class Listener(NamedTuple):
+    """The server's settings."""
+
     host: str
     port: int
     token: bytes
@@ -49,7 +51,7 @@ def load_certificate(certificate: str, key: str) -> ssl.SSLContext:
 
 async def serve(store: Store, listener: Listener) -> None:
     loop = asyncio.get_running_loop()
-    loop.set_exception_handler(_Complaints().report)
+    loop.set_exception_handler(_ErrorLog().report)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -100,24 +102,26 @@ def _announce(addresses: list[tuple[str, int]], listener: Listener, on_loopback:
 
 
 async def _close_all(connections: set[Connection]) -> None:
+    """Let each connection finish its replies, and abort those still open after the grace period."""
     for connection in list(connections):
         connection.finish()
-    deadline = time.monotonic() + PARTING_GRACE
+    deadline = time.monotonic() + SHUTDOWN_GRACE
     while connections and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
     for connection in list(connections):
         connection.abort()
 
 
-class _Complaints:
-    """asyncio would print a traceback for each fault, such as each accept without a descriptor."""
+class _ErrorLog:
+    """Logs asyncio's errors as one line each, without tracebacks or consecutive repeats."""
 
     def __init__(self) -> None:
         self._last = ""
 
     def report(self, _loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
-        # A second after such an accept it listens again, even if we have closed the socket since.
+        # When accept runs out of descriptors, asyncio retries a second later, even if we have
+        # closed the socket by then. That error is harmless.
         if isinstance(error, ValueError) and "_start_serving" in context["message"]:
             return
         line = context["message"] + (f": {exits.explain(error)}" if error else "")

@@ -1,4 +1,4 @@
-"""What each request asks of the store."""
+"""Maps a request's method, path and query to an operation on the store."""
 
 import difflib
 import os
@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote_to_bytes
 
 from common.cli import durations, exits
 from common.cli.options import whole_number
-from lq.server.http import Head, Refusal
+from lq.server.http import Head, HttpError
 from lq.stores.base import Lease, Lines, Outcome, Store, Take, Wait
 
 Value = TypeVar("Value")
@@ -22,20 +22,22 @@ _ABSOLUTE_FORM = re.compile(rb"^https?://[^/?]*/?", re.IGNORECASE)
 
 
 class Route(NamedTuple):
-    # Takes the body's lines, None for no body.
+    """The store operation for a request, and how many seconds it may wait for a line."""
+
+    # Called with the body's lines, or with None if the request has no body.
     action: Action
     wait: float = 0
 
 
 class Query:
-    """A parameter that the route never asks for is refused, not ignored."""
+    """A request's query parameters, which tracks those that the route has not read."""
 
     def __init__(self, text: bytes) -> None:
         pairs = parse_qsl(os.fsdecode(text), keep_blank_values=True, errors="surrogateescape")
         self._unused: dict[str, str] = {}
         for name, value in pairs:
             if name in self._unused and name in PARAMETERS:
-                raise Refusal(400, f"{name} is given twice")
+                raise HttpError(400, f"{name} is given twice")
             self._unused[name] = value
 
     def get(self, name: str, convert: Callable[[str], Value]) -> Value | None:
@@ -44,21 +46,22 @@ class Query:
         try:
             return convert(text)
         except ValueError as error:
-            raise Refusal(400, f"invalid {name}: '{text}' ({error})") from None
+            raise HttpError(400, f"invalid {name}: '{text}' ({error})") from None
 
     def refuse_the_rest(self) -> None:
-        # Strange names pass, as LQ let them: a script may add one to defeat a cache.
+        """Reject any unread parameter that is one of lq's, or looks like a misspelling of one."""
+        # Other names are ignored, as in the original LQ: a script may add one to defeat a cache.
         for name in self._unused:
             if name in PARAMETERS:
-                raise Refusal(400, f"{name} does not apply to this request")
+                raise HttpError(400, f"{name} does not apply to this request")
             if close := difflib.get_close_matches(name.lower(), PARAMETERS, cutoff=0.7):
-                raise Refusal(400, f"unknown parameter: {name} (did you mean {close[0]}?)")
+                raise HttpError(400, f"unknown parameter: {name} (did you mean {close[0]}?)")
 
 
 def queue_name(name: bytes) -> bytes:
     if _CONTROL.search(name.decode(errors="replace")):
         shown = exits.printable(os.fsdecode(name))
-        raise Refusal(400, f"a queue's name may not hold a control character: '{shown}'")
+        raise HttpError(400, f"a queue's name may not hold a control character: '{shown}'")
     return name
 
 
@@ -66,7 +69,7 @@ def find(store: Store, head: Head) -> Route:
     path, _, query_text = _ABSOLUTE_FORM.sub(b"/", head.target).partition(b"?")
     segments = path.split(b"/")[1:]
     if not path.startswith(b"/") or (path != b"/" and not all(segments)):
-        raise Refusal(404)
+        raise HttpError(404)
     names = [queue_name(unquote_to_bytes(segment)) for segment in segments if segment]
     query = Query(query_text)
     route = _route(store, head, names, query)
@@ -75,7 +78,8 @@ def find(store: Store, head: Head) -> Route:
 
 
 def _route(store: Store, head: Head, names: list[bytes], query: Query) -> Route:
-    # `curl -XDELETE --data-binary "$unset"` means those lines, of which there are none; not all.
+    # An explicitly empty body, as from `curl -XDELETE --data-binary "$unset"`, deletes no lines.
+    # Only a request with no body at all deletes every line.
     absent: Lines | None = [] if b"content-type" in head.headers or head.length is None else None
     match head.method, *names:
         case (b"GET" | b"HEAD",):
@@ -99,14 +103,14 @@ def _route(store: Store, head: Head, names: list[bytes], query: Query) -> Route:
         case b"POST", name, b"touch":
             seconds = query.get("lease", durations.parse_positive)
             if seconds is None:
-                raise Refusal(400, "touch needs ?lease=DUR")
+                raise HttpError(400, "touch needs ?lease=DUR")
             return Route(lambda lines, _: store.touch(name, lines or [], seconds))
-    raise Refusal(404)
+    raise HttpError(404)
 
 
 def _clear(store: Store, lines: Lines | None) -> Outcome:
     if lines:
-        raise Refusal(400, "DELETE / takes no lines; is the queue's name missing?")
+        raise HttpError(400, "DELETE / takes no lines; is the queue's name missing?")
     return store.clear() if lines is None else 0
 
 
@@ -128,5 +132,5 @@ def _lease(query: Query) -> Lease | None:
     tries = query.get("tries", whole_number(1, _MOST))
     dead = query.get("dead", os.fsencode)
     if (tries or dead is not None) and not (seconds and tries and dead):
-        raise Refusal(400, "tries and dead go together, and with a lease")
+        raise HttpError(400, "tries and dead go together, and with a lease")
     return None if seconds is None else Lease(seconds, tries or 0, queue_name(dead or b""))

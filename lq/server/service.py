@@ -1,11 +1,11 @@
-"""What all connections share: the store behind its guards, and the limits."""
+"""The state that all connections share: the store, the access checks and the limits."""
 
 from functools import lru_cache
 
 from lq.server import routes
 from lq.server.body import Limits
 from lq.server.guards import Guards
-from lq.server.http import Head, Refusal
+from lq.server.http import Head, HttpError
 from lq.stores.base import Store
 
 READ_SIZE = 64 * 1024
@@ -24,15 +24,16 @@ class Service:
 
         @lru_cache(maxsize=256)
         def admit(head: Head) -> routes.Route:
+            """Check a request's headers and return its route, or raise HttpError."""
             guards.check(head)
             route = routes.find(store, head)
             limits.check_body(head.length or 0)
             if head.headers.get(b"content-encoding", b"identity").lower() != b"identity":
-                raise Refusal(415, "send the lines uncompressed, with no Content-Encoding")
+                raise HttpError(415, "send the lines uncompressed, with no Content-Encoding")
             return route
 
         self.admit = admit
 
     def has_room_for(self, lines: int) -> bool:
-        """One listing may always be under way, however long."""
+        """Whether a listing of this many lines may start. It always may if it is the only one."""
         return not self.lines_in_flight or self.lines_in_flight + lines <= MOST_LINES_IN_FLIGHT

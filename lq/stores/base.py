@@ -1,4 +1,4 @@
-"""The queue operations, wherever the queues are kept. Each is atomic."""
+"""The interface that every store implements. Each operation is atomic."""
 
 from abc import ABC, abstractmethod
 from asyncio import Future
@@ -12,33 +12,35 @@ Outcome = Result | Future[Result]
 
 
 class Unavailable(Exception):
-    """The store could not do it; the message says why, and whether anything may have changed."""
+    """The store failed. The message says why, and whether anything may have changed."""
 
 
 class Lease(NamedTuple):
+    """The terms of a lease: unless it is renewed in time, the line returns to its source."""
+
     seconds: float
-    # On its `tries`th expiry a line goes to `dead`; 0 is never.
+    # After this many expiries the line goes to the queue `dead` instead; 0 means never.
     tries: int = 0
     dead: bytes = b""
 
 
 class Take(NamedTuple):
-    """A shift, or with a target a move."""
+    """A request to remove lines from `source` and, if there is a `target`, add them to that."""
 
     source: bytes
     target: bytes | None = None
-    # None is one line, or all of those in `among`.
+    # How many lines to take. None means one, or all of `among` if that is given.
     most: int | None = None
     lease: Lease | None = None
     among: Lines | None = None
 
 
 class Wait(NamedTuple):
-    """A client's readiness to wait for a line."""
+    """Lets a take wait for a line when there is none, and tells it when to give up."""
 
-    # Done when its time is up, it has left, or the server is stopping.
+    # Completes when the wait times out, the client disconnects, or the server is stopping.
     over: Future[None]
-    # Looks at the socket itself, for a departure that the event loop has yet to see.
+    # Whether the client is still connected. It may know of a disconnect before `over` does.
     is_present: Callable[[], bool]
 
 
@@ -47,39 +49,39 @@ class Store(ABC):
         """Get ready to serve, or raise Failure."""
 
     async def close(self) -> None:  # noqa: B027
-        """No more will be asked."""
+        """Release the store's resources. No operation is called after this."""
 
     @abstractmethod
     def sizes(self) -> Outcome:
-        """`name count` for each queue, by name."""
+        """Return a line `name count` for each queue, sorted by name."""
 
     @abstractmethod
     def clear(self) -> Outcome:
-        """Remove every queue. How many lines that was."""
+        """Remove every queue, and return the number of lines removed."""
 
     @abstractmethod
     def lines(self, name: bytes, among: Lines | None) -> Outcome:
-        """All its lines, or those given that it has, in the order given."""
+        """Return all the queue's lines, or those of `among` that it holds, in `among`'s order."""
 
     @abstractmethod
     def add(self, name: bytes, lines: Lines) -> Outcome:
-        """How many were new."""
+        """Append the lines that the queue does not hold yet, and return how many those were."""
 
     @abstractmethod
     def replace(self, name: bytes, lines: Lines) -> Outcome:
-        """Its new size."""
+        """Replace the queue's contents with these lines, and return its new size."""
 
     @abstractmethod
     def remove(self, name: bytes, among: Lines | None) -> Outcome:
-        """Remove all its lines, or those given. How many."""
+        """Remove all the queue's lines, or those in `among`, and return how many were removed."""
 
     @abstractmethod
     def take(self, take: Take, wait: Wait | None = None) -> Outcome:
-        """The lines taken."""
+        """Shift or move lines, and return them. With `wait`, wait for one if there is none."""
 
     @abstractmethod
     def touch(self, name: bytes, lines: Lines, seconds: float) -> Outcome:
-        """Renew leases. The lines that had one."""
+        """Make these lines' leases expire `seconds` from now. Return the lines that had one."""
 
 
 def size_lines(sizes: dict[bytes, int]) -> Lines:

@@ -1,4 +1,4 @@
-"""The store of a single server: queues in memory, their waiters, and the clock for leases."""
+"""The in-memory store: adds waiting clients and a timer for lease expiry to the queues."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from common.cli import exits
 from lq.stores import queues
 from lq.stores.base import Lines, Outcome, Result, Store, Take, Wait, size_lines
 
-# Others get a turn between this many expiries.
+# After this many expiries in a row, the event loop gets a turn to serve clients.
 _EXPIRIES_AT_ONCE = 5000
 
 
@@ -17,15 +17,15 @@ class MemoryStore(Store):
     def __init__(self, journal: queues.Journal | None = None) -> None:
         self.queues = queues.Queues(journal or queues.Journal())
         self._waiters: dict[bytes, OrderedDict[Future[Result], tuple[Take, Wait]]] = {}
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = 0.0
+        self._expiry_timer: asyncio.TimerHandle | None = None
+        self._expiry_due = 0.0
 
     async def close(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+        if self._expiry_timer:
+            self._expiry_timer.cancel()
 
     def answer(self, result: Result) -> Outcome:
-        """Every result passes here, so that a durable store can hold it until the commit."""
+        """Return an operation's result. DurableStore overrides this to delay it until a commit."""
         return result
 
     def answer_waiter(self, future: Future[Result], result: Result) -> None:
@@ -60,35 +60,38 @@ class MemoryStore(Store):
     def take(self, take: Take, wait: Wait | None = None) -> Outcome:
         lines = self.queues.take(take)
         if wait and not lines:
-            return self._enlist(take, wait)
+            return self._add_waiter(take, wait)
         if lines and take.target is not None:
             self.serve_waiters(take.target)
         return self.answer(lines)
 
     def touch(self, name: bytes, lines: Lines, seconds: float) -> Outcome:
         renewed = self.queues.touch(name, lines, seconds)
-        self.set_alarm()
+        self.schedule_expiry()
         return self.answer(renewed)
 
-    def _enlist(self, take: Take, wait: Wait) -> Future[Result]:
+    def _add_waiter(self, take: Take, wait: Wait) -> Future[Result]:
         future: Future[Result] = Future()
         self._waiters.setdefault(take.source, OrderedDict())[future] = take, wait
 
         def give_up(_over: Future[None]) -> None:
             if future in self._waiters.get(take.source, ()):
-                self._dismiss(take.source, future, [])
+                self._release_waiter(take.source, future, [])
 
         wait.over.add_done_callback(give_up)
         return future
 
-    def _dismiss(self, name: bytes, future: Future[Result], lines: Lines) -> None:
+    def _release_waiter(self, name: bytes, future: Future[Result], lines: Lines) -> None:
         del self._waiters[name][future]
         if not self._waiters[name]:
             del self._waiters[name]
         self.answer_waiter(future, lines)
 
     def serve_waiters(self, name: bytes) -> None:
-        """First come, first served. A waiting move may in turn feed the waiters of its target."""
+        """Give a queue's lines to the clients that wait for them, in order of arrival.
+
+        When a waiter moves lines to another queue, that queue's waiters are served too.
+        """
         grown = [name]
         while grown:
             name = grown.pop()
@@ -102,28 +105,31 @@ class MemoryStore(Store):
                     served.append((future, lines))
                     grown += [] if take.target is None else [take.target]
             for future, lines in served:
-                self._dismiss(name, future, lines)
-        self.set_alarm()
+                self._release_waiter(name, future, lines)
+        self.schedule_expiry()
 
-    def set_alarm(self, not_before: float = 0) -> None:
+    def schedule_expiry(self, not_before: float = 0) -> None:
+        """Set the timer for the earliest lease deadline, at least `not_before` seconds from now."""
         deadline = self.queues.next_deadline()
-        if deadline is None or (self._alarm and self._alarm_at <= deadline and not not_before):
+        if deadline is None or (
+            self._expiry_timer and self._expiry_due <= deadline and not not_before
+        ):
             return
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm_at = deadline
+        if self._expiry_timer:
+            self._expiry_timer.cancel()
+        self._expiry_due = deadline
         delay = max(deadline - queues.now(), not_before)
-        self._alarm = asyncio.get_running_loop().call_later(delay, self._expire)
+        self._expiry_timer = asyncio.get_running_loop().call_later(delay, self._expire)
 
     def _expire(self) -> None:
         grown: dict[bytes, None] = {}
         for _ in range(_EXPIRIES_AT_ONCE):
             if not (expired := self.queues.expire_one()):
                 break
-            line, home = expired
-            exits.log(f"lease expired; moved to {os.fsdecode(home)}: {os.fsdecode(line)}")
-            grown[home] = None
-        self._alarm = None
+            line, destination = expired
+            exits.log(f"lease expired; moved to {os.fsdecode(destination)}: {os.fsdecode(line)}")
+            grown[destination] = None
+        self._expiry_timer = None
         for name in grown:
             self.serve_waiters(name)
-        self.set_alarm()
+        self.schedule_expiry()

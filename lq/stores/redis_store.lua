@@ -3,7 +3,7 @@
 local prefix, operation = ARGV[1], ARGV[2]
 local call = redis.call
 local FORMAT, BATCH, EXPIRIES_AT_ONCE = "1", 1000, 5000
--- A waiter renews its ticket far more often than this.
+-- A ticket identifies a waiting client. A live waiter renews it far more often than this.
 local TICKET_LIFETIME_MS = 60000
 
 local format = call("GET", prefix .. "format")
@@ -17,7 +17,7 @@ local now = clock[1] * 1000 + clock[2] / 1000
 local names, leases = prefix .. "queues", prefix .. "leases"
 
 local function queue_key(name) return prefix .. "queue:" .. name end
-local function marks_key(name) return prefix .. "marks:" .. name end
+local function states_key(name) return prefix .. "marks:" .. name end
 local function lease_member(name, line) return name .. "\n" .. line end
 
 local function split(text)
@@ -33,12 +33,12 @@ local function join(lines)
   return table.concat(lines, "\n")
 end
 
--- Tickets are "SERVER NUMBER", by time of arrival. A dead server has no subscription.
+-- Wakes the waiter with this ticket, "SERVER NUMBER". Returns false if its server is gone.
 local function notify(ticket)
   return call("PUBLISH", prefix .. "wake:" .. string.match(ticket, "%S+"), ticket) > 0
 end
 
--- Only the first in line is woken, and it wakes the next if it leaves any lines.
+-- Wakes the queue's longest waiter, which in turn wakes the next if it leaves any lines.
 local function wake_next(name)
   if call("EXISTS", queue_key(name)) == 0 then return end
   repeat
@@ -48,11 +48,12 @@ end
 
 local function on_growth(name)
   wake_next(name)
-  -- Those who wait for particular lines cannot pass a turn on, so all of them look.
+  -- Wake every client that waits for particular lines, as any of them may want the new ones.
   for _, ticket in ipairs(call("ZRANGE", prefix .. "watchers:" .. name, 0, -1)) do notify(ticket) end
 end
 
--- Positions for that many lines. When Redis is out of memory, this is the write that it refuses.
+-- Reserves `count` positions and returns the one before the first. Call it before other writes, so
+-- that Redis, if it is out of memory, refuses the script before anything changes.
 local function reserve(count)
   local last = call("INCRBY", prefix .. "position", count)
   if not format then format = call("SET", prefix .. "format", FORMAT) end
@@ -84,9 +85,9 @@ local function present(name, among, most)
   return found
 end
 
--- A mark is {expiries} for a line that has come back, {expiries, source, tries, dead} under lease.
-local function mark_of(name, line)
-  local packed = call("HGET", marks_key(name), line)
+-- Returns {expiries, source, tries, dead} for a leased line, and {expiries} for any other.
+local function lease_state(name, line)
+  local packed = call("HGET", states_key(name), line)
   return packed and cmsgpack.unpack(packed) or {0}
 end
 
@@ -97,7 +98,8 @@ local function set_deadline(name, line, milliseconds)
   local deadline = now + milliseconds + ticks * TICK_MS
   ticks = ticks + 1
   local first = call("ZRANGE", leases, 0, 0, "WITHSCORES")[2]
-  -- Out of memory, Redis refuses a script only if its first write adds. A renewal must go through.
+  -- When out of memory, Redis refuses a script only if its first write adds data. Removing first
+  -- lets a renewal succeed even then.
   call("ZREM", leases, lease_member(name, line))
   call("ZADD", leases, deadline, lease_member(name, line))
   if not first or deadline < tonumber(first) then
@@ -105,48 +107,48 @@ local function set_deadline(name, line, milliseconds)
   end
 end
 
--- The lines must all be there. Returns the marks that they had.
+-- Removes lines, which must all be in the queue, and returns their lease states.
 local function remove(name, lines)
-  local marks = {}
-  local has_marks = call("EXISTS", marks_key(name)) == 1
+  local states = {}
+  local has_states = call("EXISTS", states_key(name)) == 1
   for first = 1, #lines, BATCH do
     call("ZREM", queue_key(name), unpack(lines, first, math.min(first + BATCH - 1, #lines)))
   end
-  for _, line in ipairs(has_marks and lines or {}) do
-    marks[line] = mark_of(name, line)
-    call("HDEL", marks_key(name), line)
+  for _, line in ipairs(has_states and lines or {}) do
+    states[line] = lease_state(name, line)
+    call("HDEL", states_key(name), line)
     call("ZREM", leases, lease_member(name, line))
   end
   if #lines > 0 and call("EXISTS", queue_key(name)) == 0 then call("SREM", names, name) end
-  return marks
+  return states
 end
 
 local function drop(name)
   local size = call("ZCARD", queue_key(name))
-  for _, line in ipairs(call("HKEYS", marks_key(name))) do
+  for _, line in ipairs(call("HKEYS", states_key(name))) do
     call("ZREM", leases, lease_member(name, line))
   end
-  call("UNLINK", queue_key(name), marks_key(name))
+  call("UNLINK", queue_key(name), states_key(name))
   call("SREM", names, name)
   return size
 end
 
--- Every operation starts with this, so a lease runs out whichever servers are alive.
+-- Ends overdue leases. Every operation runs this first, so expiry depends on no one server.
 local function expire()
   local grown = {}
   for _, member in ipairs(call("ZRANGEBYSCORE", leases, 0, now, "LIMIT", 0, EXPIRIES_AT_ONCE)) do
     local name, line = string.match(member, "^([^\n]*)\n(.*)$")
     call("ZREM", leases, member)
-    local expiries, source, tries, dead = unpack(mark_of(name, line))
+    local expiries, source, tries, dead = unpack(lease_state(name, line))
     if source then
       remove(name, {line})
       local is_dead = tries > 0 and expiries + 1 >= tries
-      local home = is_dead and dead or source
-      add(home, {line})
-      if not is_dead and not mark_of(home, line)[2] then
-        call("HSET", marks_key(home), line, cmsgpack.pack({expiries + 1}))
+      local destination = is_dead and dead or source
+      add(destination, {line})
+      if not is_dead and not lease_state(destination, line)[2] then
+        call("HSET", states_key(destination), line, cmsgpack.pack({expiries + 1}))
       end
-      grown[home] = true
+      grown[destination] = true
     end
   end
   for name in pairs(grown) do on_growth(name) end
@@ -203,7 +205,7 @@ end
 function operations.touch(name, text, milliseconds)
   local renewed = {}
   for _, line in ipairs(split(text)) do
-    if mark_of(name, line)[2] then
+    if lease_state(name, line)[2] then
       set_deadline(name, line, milliseconds)
       renewed[#renewed + 1] = line
     end
@@ -215,7 +217,8 @@ local function tickets_key(name, among)
   return prefix .. (among == "" and "waiters:" or "watchers:") .. name
 end
 
--- Returns the lines; or, with a ticket and no line, the ticket's time of arrival in microseconds.
+-- Returns the lines taken. If there are none and a ticket is given, registers it as a waiter and
+-- returns its time of arrival in microseconds.
 function operations.take(source, among, target, most, milliseconds, tries, dead, ticket, arrival)
   local lines
   if among == "" then
@@ -229,14 +232,14 @@ function operations.take(source, among, target, most, milliseconds, tries, dead,
     call("PEXPIRE", tickets_key(source, among), TICKET_LIFETIME_MS)
     return arrival
   end
-  local marks = remove(source, lines)
+  local states = remove(source, lines)
   if target ~= "" and #lines > 0 then
     add(target, lines)
     for _, line in ipairs(milliseconds ~= "" and lines or {}) do
-      -- Taking a line that is under lease acknowledges it, which ends its count.
-      local old = marks[line] or {0}
-      local mark = {old[2] and 0 or old[1], source, tonumber(tries), dead}
-      call("HSET", marks_key(target), line, cmsgpack.pack(mark))
+      -- Taking a leased line acknowledges it, which resets its count of expiries.
+      local old = states[line] or {0}
+      local state = {old[2] and 0 or old[1], source, tonumber(tries), dead}
+      call("HSET", states_key(target), line, cmsgpack.pack(state))
       set_deadline(target, line, milliseconds)
     end
     on_growth(target)

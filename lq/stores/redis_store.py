@@ -1,4 +1,7 @@
-"""The store that many servers share. Its logic is in redis_store.lua; here is the waiting."""
+"""The Redis store, which several servers can share.
+
+The operations are in redis_store.lua. This module calls them, and manages waiting clients.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -6,14 +9,14 @@ from itertools import count
 
 from common.cli import exits
 from lq.stores.base import Lines, Outcome, Result, Store, Take, Unavailable, Wait, size_lines
-from lq.stores.redis_link import Link, Misconfigured
+from lq.stores.redis_client import Misconfigured, RedisClient
 
-# A waiter looks for itself this often, in case its wake-up went astray.
-SAFETY_LOOK = 5.0
+# Seconds between a waiter's own checks for a line, in case its notification was lost.
+FALLBACK_POLL_INTERVAL = 5.0
 
 
 def _pack(lines: Lines | None) -> bytes:
-    """None is empty, and any list starts with a newline and has no repeats."""
+    """Encode lines for the script: None as nothing, a list as a newline and its distinct lines."""
     return b"" if lines is None else b"\n" + b"\n".join(dict.fromkeys(lines))
 
 
@@ -23,48 +26,48 @@ def _unpack(reply: int | bytes) -> Result:
 
 class RedisStore(Store):
     def __init__(self, url: str, prefix: bytes) -> None:
-        self._link = Link(url, prefix)
+        self._client = RedisClient(url, prefix)
         self._numbers = count()
-        # Each waiter's ticket, and what wakes it.
+        # The event that wakes each waiter, by its ticket: the id under which Redis lists it.
         self._waiters: dict[bytes, asyncio.Event] = {}
-        self._first_looks: set[asyncio.Task[int | bytes]] = set()
+        self._first_attempts: set[asyncio.Task[int | bytes]] = set()
         self._subscribed = asyncio.Event()
         self._leases_changed = asyncio.Event()
         self._watches_leases = False
         self._background: list[asyncio.Task[None]] = []
 
     async def open(self) -> None:
-        patience = SAFETY_LOOK
+        timeout = FALLBACK_POLL_INTERVAL
         try:
-            await self._link.call("next_expiry")
+            await self._client.call("next_expiry")
         except Misconfigured as error:
             raise exits.Failure(str(error)) from None
         except Unavailable as error:
             exits.say(f"{str(error).partition(';')[0]}; answering 503 until it is back")
-            patience = 0
-        duties = (self._link.listen(self._on_message), self._expire_for_waiters())
-        self._background = [asyncio.create_task(duty) for duty in duties]
-        # A waiter whose server cannot be woken yet would lose its turn.
-        await _wait_for(self._subscribed, patience)
+            timeout = 0
+        coroutines = (self._client.listen(self._on_message), self._expire_for_waiters())
+        self._background = [asyncio.create_task(each) for each in coroutines]
+        # Subscribe before serving, or Redis would skip our waiters as those of a dead server.
+        await _wait_for(self._subscribed, timeout)
 
     async def close(self) -> None:
         for task in self._background:
             task.cancel()
-        await self._link.close()
+        await self._client.close()
 
     def _run(self, operation: str, *arguments: bytes | float) -> Outcome:
         async def run() -> Result:
-            return _unpack(await self._link.call(operation, *arguments))
+            return _unpack(await self._client.call(operation, *arguments))
 
         return asyncio.create_task(run())
 
     def sizes(self) -> Outcome:
         async def run() -> Result:
-            # Calls on different connections overtake each other. This one shows a client
-            # that the waiters who came before it have their places.
-            if self._first_looks:
-                await asyncio.wait(self._first_looks)
-            return size_lines(dict(await self._link.call("sizes")))
+            # Calls on different connections can overtake each other. Let earlier waiters
+            # register first, so that a reply to GET / proves that they have.
+            if self._first_attempts:
+                await asyncio.wait(self._first_attempts)
+            return size_lines(dict(await self._client.call("sizes")))
 
         return asyncio.create_task(run())
 
@@ -95,31 +98,31 @@ class RedisStore(Store):
         return asyncio.create_task(self._wait_and_take(request, wait))
 
     async def _wait_and_take(self, request: tuple[bytes | float, ...], wait: Wait) -> Result:
-        ticket = b"%s %d" % (self._link.server_id, next(self._numbers))
+        ticket = b"%s %d" % (self._client.server_id, next(self._numbers))
         woken = self._waiters[ticket] = asyncio.Event()
         wait.over.add_done_callback(lambda _over: woken.set())
-        first_look = asyncio.create_task(self._link.call("take", *request, ticket, b""))
-        self._first_looks.add(first_look)
-        first_look.add_done_callback(self._first_looks.discard)
+        first_attempt = asyncio.create_task(self._client.call("take", *request, ticket, b""))
+        self._first_attempts.add(first_attempt)
+        first_attempt.add_done_callback(self._first_attempts.discard)
         try:
-            reply = await first_look
-            # A number in reply is our place in line, which we keep from one look to the next.
+            reply = await first_attempt
+            # A number means no line yet. It is our arrival time, sent back to keep our turn.
             while isinstance(reply, int):
                 if not self._watches_leases:
                     self._leases_changed.set()
                 await self._sleep(woken, wait)
                 if wait.over.done() or not wait.is_present():
-                    await self._link.call("leave", *request[:2], ticket)
+                    await self._client.call("leave", *request[:2], ticket)
                     return []
-                reply = await self._link.call("take", *request, ticket, reply)
+                reply = await self._client.call("take", *request, ticket, reply)
             return _unpack(reply)
         finally:
             del self._waiters[ticket]
 
     async def _sleep(self, woken: asyncio.Event, wait: Wait) -> None:
-        """While Redis is away, a look could only fail; its return wakes us."""
-        await _wait_for(woken, SAFETY_LOOK)
-        while self._link.outage and not wait.over.done():
+        """Sleep until woken or until it is time to poll, and then for as long as Redis is down."""
+        await _wait_for(woken, FALLBACK_POLL_INTERVAL)
+        while self._client.outage and not wait.over.done():
             await _wait_for(woken, None)
 
     def _on_message(self, message: bytes | None) -> None:
@@ -133,20 +136,24 @@ class RedisStore(Store):
             self._leases_changed.set()
 
     async def _expire_for_waiters(self) -> None:
-        """Any operation returns overdue lines first, but a waiter needs someone to make one."""
+        """While clients are waiting, call the script whenever a lease is due to expire.
+
+        Leases expire only when the script runs, and there may be no other request to run it.
+        """
         pause = None
         while True:
             await _wait_for(self._leases_changed, pause)
             self._watches_leases, pause = bool(self._waiters), None
             if self._waiters:
                 try:
-                    milliseconds = await self._link.call("next_expiry")
+                    milliseconds = await self._client.call("next_expiry")
                     pause = None if milliseconds < 0 else milliseconds / 1000
                 except Unavailable:
-                    pause = SAFETY_LOOK
+                    pause = FALLBACK_POLL_INTERVAL
 
 
 async def _wait_for(event: asyncio.Event, timeout: float | None) -> None:
+    """Wait until the event is set or the timeout passes, and clear the event."""
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             await event.wait()

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lq.server.body import Body, Limits
-from lq.server.http import LONGEST_HEAD, Reader, Refusal
+from lq.server.http import LONGEST_HEAD, HttpError, Reader
 
 
 def strings_of(*pieces, **sizes):
@@ -65,7 +65,7 @@ def split(data, places):
 
 
 def read_with_lq(pieces):
-    """The whole requests, and the status of the refusal that ended them, if any."""
+    """The whole requests, and the status of the error that ended them, if any."""
     reader, found, head, body = Reader(), [], None, b""
     try:
         for piece in pieces:
@@ -74,10 +74,10 @@ def read_with_lq(pieces):
                 body += reader.body()
                 if reader.in_body:
                     break
-                found.append((head.method, head.target, head.is_old, head.headers, body))
+                found.append((head.method, head.target, head.is_http_1_0, head.headers, body))
                 head, body = None, b""
-    except Refusal as refusal:
-        return found, refusal.status
+    except HttpError as error:
+        return found, error.status
     return found, None
 
 
@@ -110,8 +110,8 @@ def assert_h11_agrees(stream, found):
 @given(st.lists(requests(), min_size=1, max_size=3), cuts)
 def test_what_is_well_formed_is_accepted(sent, places):
     stream = b"".join(sent)
-    found, refusal = read_with_lq(split(stream, places))
-    assert (len(found), refusal) == (len(sent), None)
+    found, error = read_with_lq(split(stream, places))
+    assert (len(found), error) == (len(sent), None)
     assert_h11_agrees(stream, found)
 
 
@@ -133,8 +133,8 @@ def test_no_part_of_a_request_is_a_request(request_bytes):
 @pytest.mark.parametrize(("excess", "expected"), [(0, (1, None)), (1, (0, 431))])
 def test_the_limit_on_a_head_is_exact(places, excess, expected):
     head = b"GET / HTTP/1.0\r\nX: ".ljust(LONGEST_HEAD + excess, b"x")
-    found, refusal = read_with_lq(split(b"\r\n" + head + b"\r\n\r\n", places))
-    assert (len(found), refusal) == expected
+    found, error = read_with_lq(split(b"\r\n" + head + b"\r\n\r\n", places))
+    assert (len(found), error) == expected
 
 
 texts = strings_of(b"a", b"bc", b" ", b"\n", b"\r", b"\r\n", b"\x85", b"\x0c", b"\xef", BOM_UTF8)
@@ -146,8 +146,8 @@ def read_lines(pieces, limits):
         for piece in pieces:
             body.feed(piece)
         return body.finish()
-    except Refusal as refusal:
-        return refusal.status
+    except HttpError as error:
+        return error.status
 
 
 @settings(max_examples=500)
@@ -166,5 +166,5 @@ def test_a_nul_is_refused_wherever_it_is(before, after, places):
 
 
 def test_an_endless_line_is_refused_before_it_ends():
-    with pytest.raises(Refusal, match="--max-line"):
+    with pytest.raises(HttpError, match="--max-line"):
         Body(Limits(body=9999, line=10)).feed(b"x" * 20)

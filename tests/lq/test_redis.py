@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lq.stores.redis_store import SAFETY_LOOK
+from lq.stores.redis_store import FALLBACK_POLL_INTERVAL
 from tests.support.helpers import (
     PATIENCE,
     assert_complaint,
@@ -58,7 +58,7 @@ def assert_serves(server):
 def test_a_waiter_is_woken_through_another_server(one, other):
     # Left to look for themselves, this many would outlast our patience.
     deadline = time.monotonic() + PATIENCE
-    for line in numbers(int(PATIENCE / SAFETY_LOOK) + 2):
+    for line in numbers(int(PATIENCE / FALLBACK_POLL_INTERVAL) + 2):
         client = waiter(one, "/q/shift?wait=1h")
         other.ok("POST", "/q", line)
         assert client.reply() == (200, line + b"\n")

@@ -1,4 +1,4 @@
-"""The connection to Redis or Valkey: the script's calls, and the wake-ups that it publishes."""
+"""The connection to Redis or Valkey: runs the Lua script, and receives its notifications."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ from redis.backoff import NoBackoff
 from common.cli import exits
 from lq.stores.base import Unavailable
 
-# The URL's query may set these otherwise. A script over a million lines takes seconds.
+# Defaults, which the URL's query may override. A script over a million lines takes seconds.
 _DEFAULTS = {
     "max_connections": 32,
     "timeout": 30,
@@ -29,25 +29,28 @@ _FAULTS = (exceptions.RedisError, OSError)
 
 
 class Misconfigured(Unavailable):
-    """Waiting will not cure it."""
+    """Redis rejects our settings, such as the password, so retrying will not help."""
 
 
-def _check_shape(url: str) -> None:
-    """The library would take part of a password for the address, or a bad database for 0."""
+def _check_url(url: str) -> None:
+    """Raise ValueError for a URL that redis-py would silently misread.
+
+    It would take part of an unescaped password for the address, and an invalid database for 0.
+    """
     parts = urlsplit(url)
     if parts.scheme == "unix":
-        is_whole = bool(parts.path and not parts.hostname)
+        is_valid = bool(parts.path and not parts.hostname)
     else:
-        is_whole = bool(parts.hostname and re.fullmatch(r"/?\d*/?", parts.path))
-    if not is_whole or "#" in url or "@" in parts.path + parts.query:
+        is_valid = bool(parts.hostname and re.fullmatch(r"/?\d*/?", parts.path))
+    if not is_valid or "#" in url or "@" in parts.path + parts.query:
         raise ValueError
 
 
 def _pool(url: str) -> BlockingConnectionPool:
     try:
-        _check_shape(url)
+        _check_url(url)
         settings: dict[str, Any] = _DEFAULTS | dict(parse_url(url))
-        # A second try of a call whose reply was lost could take a second line.
+        # Never retry: repeating a call whose reply was lost could take a second line.
         settings |= {"retry": Retry(NoBackoff(), 0), "retry_on_timeout": False}
         settings |= {"retry_on_error": [], "decode_responses": False}
         pool = BlockingConnectionPool(**settings)
@@ -61,7 +64,7 @@ def _pool(url: str) -> BlockingConnectionPool:
     return pool
 
 
-class Link:
+class RedisClient:
     def __init__(self, url: str, prefix: bytes) -> None:
         self.server_id = os.urandom(8).hex().encode()
         # Why we are not subscribed; empty when we are.
@@ -74,17 +77,21 @@ class Link:
         )
 
     async def call(self, operation: str, *arguments: bytes | float) -> Any:
+        """Run one operation of redis_store.lua and return its reply, or raise Unavailable."""
         try:
             return await self._script(args=[self._prefix, operation, *arguments])
         except _FAULTS as error:
             raise _explain(error) from None
 
     async def listen(self, on_message: Callable[[bytes | None], None]) -> None:
-        """For ever. None means that we are newly subscribed, and may have missed anything."""
+        """Pass each notification to `on_message`, reconnecting as needed, until cancelled.
+
+        After each (re)subscription it is called with None, as notifications may have been missed.
+        """
         channels = [b"%swake:%s" % (self._prefix, name) for name in (self.server_id, b"all")]
         while True:
             try:
-                # Redis takes subscribers while it is still loading its data, but not this.
+                # Check that Redis is ready: it accepts subscribers even while loading its data.
                 await self.call("next_expiry")
                 async with self._redis.pubsub() as subscription:
                     await subscription.subscribe(*channels)
