@@ -40,9 +40,9 @@ def _synopsis(usage: str) -> list[str]:
     return roff.separate_lines(roff.syntax(form.partition("  (")[0]) for form in forms)
 
 
-def _options(text: str) -> list[str]:
+def _options(section: list[str]) -> list[str]:
     lines = []
-    for entry in help_entries(text):
+    for entry in help_entries("\n".join(["Options:", *section, ""])):
         term = ", ".join(map(roff.bold, entry.spellings))
         if entry.value:
             term += f" {roff.italic(entry.value)}"
@@ -59,12 +59,12 @@ def _definitions(lines: list[str]) -> list[str]:
 
 
 def to_roff(text: str) -> dict[str, list[str]]:
-    """Each section by its title, in the help's order."""
+    """Return the roff of each of the help's sections, by title and in order."""
     usage, description, _ = text.split("\n\n", 2)
     sections = {"Synopsis": _synopsis(usage), "Description": roff.paragraph(_prose(description))}
     for title, lines in titled_sections(text).items():
-        if title == "Options":
-            sections[title] = _options(text)
+        if title.lower().endswith("options"):
+            sections[title] = _options(lines)
         elif title == "Examples":
             sections[title] = roff.example([line.removeprefix("  ") for line in lines])
         else:

@@ -1,6 +1,8 @@
-"""What each generated file holds."""
+"""Assembles the man pages from the pages in docs/, and refreshes the help blocks in those."""
 
 from pathlib import Path
+
+from markdown_it.tree import SyntaxTreeNode as Node
 
 from common import suite
 from common.cli import tool
@@ -13,19 +15,24 @@ OVERVIEW_SOURCES = ("conventions", "child")
 CLOSING_SECTIONS = ("Environment", "Examples", "Exit status")
 
 
-def _source(name: str) -> str:
-    return (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
+def _current_help(old_help: str) -> str:
+    """Return the help of the command that a help block names after `Usage:`."""
+    words = old_help.split()[1:]
+    helps = {command.name: command.help for command in COMMANDS}
+    return (helps.get(" ".join(words[:2])) or helps[words[0]])()
 
 
-def _helps(program: str) -> list[str]:
-    """The program's own, and then those of its subcommands."""
-    return [command.help() for command in COMMANDS if command.name.split()[0] == program]
+def _program_of(page: str) -> str | None:
+    """Return the program whose help, or whose subcommand's, the page shows."""
+    helps = (node.content for node in markdown.parse(page) if node.type == "help")
+    return next((text.split()[1] for text in helps), None)
 
 
 class Links:
-    """Turns a page's links into words that lead there, and remembers the programs they name."""
+    """Turns Markdown links into man page references, and collects the programs referred to."""
 
-    def __init__(self) -> None:
+    def __init__(self, program_by_page: dict[str, str]) -> None:
+        self._program_by_page = program_by_page
         self.programs: set[str] = set()
 
     def __call__(self, label: str, target: str) -> str:
@@ -34,9 +41,9 @@ class Links:
         path, _, anchor = target.partition("#")
         name = path.removesuffix(".md")
         heading = anchor.replace("-", " ").upper()
-        if name in PROGRAMS:
-            self.programs.add(name)
-            page = roff.reference(name, 1)
+        if program := self._program_by_page.get(name):
+            self.programs.add(program)
+            page = roff.reference(program, 1)
         elif name in OVERVIEW_SOURCES:
             page = roff.reference("runutils", 7)
         elif name:
@@ -52,51 +59,69 @@ def _references(programs: set[str]) -> list[str]:
     return [roff.reference(program, 1) for program in sorted(programs)]
 
 
-def _with_subcommand(text: str, links: Links) -> list[str]:
-    """A section of a page, where a help block may stand for a subcommand."""
-    before, *rest = markdown.HELP_BLOCK.split(text)
+def _is_help(node: Node) -> bool:
+    return node.type == "help"
+
+
+def _help_sections(block: Node, after: list[Node], links: Links) -> dict[str, list[str]]:
+    """Translate a help block, adding the text that follows it to its description."""
+    sections = helptext.to_roff(block.content)
+    sections["Description"] += markdown.to_roff(after, links)
+    return sections
+
+
+def _section(nodes: list[Node], links: Links) -> list[str]:
+    """Translate a section. The parts of a subcommand's help in it become subsections."""
+    before, helps = markdown.split(nodes, _is_help)
     lines = markdown.to_roff(before, links)
-    for help_text, after in zip(rest[::2], rest[1::2], strict=True):
-        parts = helptext.to_roff(help_text)
-        parts["Description"] += markdown.to_roff(after, links)
-        for title, body in parts.items():
+    for block, after in helps:
+        for title, body in _help_sections(block, after, links).items():
             lines += roff.subsection(title, body)
     return lines
 
 
-def _program_page(program: str, source: str) -> str:
-    links = Links()
-    _, introduction, own_sections = markdown.outline(source)
-    summary, help_text, more = markdown.HELP_BLOCK.split(introduction + "\n")
-    sections = helptext.to_roff(help_text)
-    sections["Description"] += markdown.to_roff(more, links)
+def _program_page(program: str, own_page: str, further_pages: list[str], links: Links) -> str:
+    (_, introduction), *parts = markdown.outline(own_page).items()
+    parts += [part for page in further_pages for part in markdown.outline(page).items()]
+    [first_paragraph], [(block, after)] = markdown.split(introduction, _is_help)
+    sections = _help_sections(block, after, links)
     closing = {title: sections.pop(title) for title in CLOSING_SECTIONS}
-    for title, text in own_sections.items():
-        home = closing[title] if title in closing else sections.setdefault(title, [])
-        home += _with_subcommand(text, links)
+    for title, nodes in parts:
+        body = closing[title] if title in closing else sections.setdefault(title, [])
+        body += _section(nodes, links)
     related = [*_references(links.programs - {program}), roff.reference("runutils", 7)]
     closing["See also"] = roff.paragraph(", ".join(related))
-    summary = " ".join(summary.split()).removesuffix(".")
+    summary = markdown.source(first_paragraph).removesuffix(".")
     return roff.page(program, 1, summary[0].lower() + summary[1:], sections | closing)
 
 
-def _overview_page() -> str:
-    links = Links()
+def _overview_page(pages: list[str], links: Links) -> str:
     sections = {}
-    for name in OVERVIEW_SOURCES:
-        title, introduction, parts = markdown.outline(_source(name))
+    for page in pages:
+        (title, introduction), *parts = markdown.outline(page).items()
         sections[title] = markdown.to_roff(introduction, links)
-        for heading, text in parts.items():
-            sections[title] += roff.subsection(heading, markdown.to_roff(text, links))
+        for heading, nodes in parts:
+            sections[title] += roff.subsection(heading, markdown.to_roff(nodes, links))
     sections["See also"] = roff.paragraph(", ".join(_references(set(PROGRAMS))))
     return roff.page("runutils", 7, "what the runutils commands have in common", sections)
 
 
 def generated() -> dict[Path, str]:
-    """Each file that `just docs` writes, with its text."""
-    files = {ROOT / "man" / "runutils.7": _overview_page()}
+    """Return each file that `just docs` writes, with its text.
+
+    A program's man page is made of docs/PROGRAM.md, followed by any other page that has a help
+    block for one of its subcommands.
+    """
+    pages = {
+        path.stem: markdown.with_help(path.read_text(encoding="utf-8"), _current_help)
+        for path in sorted(ROOT.glob("docs/*.md"))
+    }
+    programs = {name: program for name, page in pages.items() if (program := _program_of(page))}
+    files = {ROOT / "docs" / f"{name}.md": pages[name] for name in programs}
+    overview = [pages[name] for name in OVERVIEW_SOURCES]
+    files[ROOT / "man" / "runutils.7"] = _overview_page(overview, Links(programs))
     for program in PROGRAMS:
-        source = markdown.with_help(_source(program), _helps(program))
-        files[ROOT / "docs" / f"{program}.md"] = source
-        files[ROOT / "man" / f"{program}.1"] = _program_page(program, source)
+        further = [pages[name] for name in programs if programs[name] == program != name]
+        page = _program_page(program, pages[program], further, Links(programs))
+        files[ROOT / "man" / f"{program}.1"] = page
     return files

@@ -1,6 +1,7 @@
 """The option tables, the help, the pages in docs/ and the man pages all say the same."""
 
 import re
+import shutil
 import tomllib
 
 import pytest
@@ -88,7 +89,7 @@ def test_the_help_names_only_variables_that_the_code_knows(command):
 @each_command
 def test_the_manual_holds_all_of_the_help(command):
     program = command.name.split()[0]
-    assert command.help() in (ROOT / "docs" / f"{program}.md").read_text()
+    assert any(command.help() in page.read_text() for page in ROOT.glob(f"docs/{program}*.md"))
 
     page = rendered(ROOT / "man" / f"{program}.1")
     for block in command.help().split("\n\n")[1:]:
@@ -107,3 +108,26 @@ def test_relative_links_and_anchors_resolve(page):
 
     targets = re.findall(r"\]\(([^)]+)\)", re.sub(r"`[^`]*`", "", prose_of(page)))
     assert [target for target in targets if "://" not in target and not resolves(target)] == []
+
+
+def test_a_subcommand_on_another_page_joins_the_man_page_of_its_program(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    block = f"{markdown.HELP_MARKER}\n```text\nUsage: lq work\n```\n"
+    (tmp_path / "docs/lq-more.md").write_text(f"# More\n\n{block}")
+    monkeypatch.setattr("manual.pages.ROOT", tmp_path)
+    files = generated()
+    assert "--drain" in files[tmp_path / "docs/lq-more.md"]
+    assert '.SH "MORE"\n.SS "Synopsis"' in files[tmp_path / "man/lq.1"]
+
+
+def test_each_group_of_options_is_a_section():
+    text = "Usage: x\n\nDo.\n\nOptions:\n  -a  one\n\nOther options:\n      --bee N  two\n"
+    sections = helptext.to_roff(text)
+    assert sections["Options"] == [".TP", r"\fB\-a\fR", "one"]
+    assert sections["Other options"] == [".TP", r"\fB\-\-bee\fR \fIN\fR", "two"]
+
+
+@pytest.mark.parametrize("text", ["> quoted", "- a\n  - nested", "a <b> tag", "### deep"])
+def test_markdown_with_no_translation_is_refused(text):
+    with pytest.raises(ValueError, match="no roff"):
+        markdown.to_roff(markdown.parse(text), lambda label, _target: label)
