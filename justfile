@@ -8,11 +8,12 @@ test: fixtures
 fixtures:
     printf '%s\0' tests/fixtures/*/* | xargs -0 -n1 -P0 python tests/run_fixture.py
 
-# Check style and types
+# Check style, types and the layers of imports
 lint:
     ruff check
     ruff format --check
     mypy
+    python tests/project/check_layers.py
 
 # Fix what ruff can, and format
 fmt:

@@ -21,8 +21,8 @@ COMMANDS = {
     "sqlock": "sqlock.main",
     "watchdog": "watchdog.main",
 }
-# The tool whose state directory holds the lock files of shared output, whoever writes it.
-OUTPUT_LOCKS = "spew"
+# The tool, and its variable, that name the directory for lock files of shared output.
+OUTPUT_LOCKS = ("spew", "SPEW_DIR")
 
 
 def load(name: str) -> "Tool | None":

@@ -145,8 +145,8 @@ class Lock:
         from common.state import directories
 
         status = os.fstat(self._descriptor)
-        chosen = os.environ.get(f"{suite.OUTPUT_LOCKS.upper()}_DIR", "")
-        directory = directories.directory(suite.OUTPUT_LOCKS, chosen)
+        tool, variable = suite.OUTPUT_LOCKS
+        directory = directories.directory(tool, os.environ.get(variable, ""))
         return directories.open_file(
             f"{directory}/{status.st_dev}-{status.st_ino}", os.O_RDWR, 0o600
         )

@@ -1,0 +1,41 @@
+"""Run import-linter. Its settings are made here, so that a new tool needs no line in them."""
+
+import subprocess
+import sys
+import tempfile
+
+from common import suite
+
+TOOLS = sorted({module.partition(".")[0] for module in suite.COMMANDS.values()})
+SETTINGS = f"""
+[tool.importlinter]
+root_packages = {["common", *TOOLS]}
+
+[[tool.importlinter.contracts]]
+name = "A tool uses common, and never another tool"
+type = "layers"
+layers = ["{" | ".join(TOOLS)}", "common"]
+
+[[tool.importlinter.contracts]]
+name = "The layers of common"
+type = "layers"
+containers = ["common"]
+layers = ["program", "jobs", "streams", "state", "process", "suite", "cli"]
+exhaustive = true
+
+[[tool.importlinter.contracts]]
+name = "The layers of lq"
+type = "layers"
+containers = ["lq"]
+layers = ["main", "client | server", "stores"]
+
+[[tool.importlinter.contracts]]
+name = "No circle of imports"
+type = "acyclic_siblings"
+ancestors = {["common", *TOOLS]}
+"""
+
+with tempfile.NamedTemporaryFile("w", suffix=".toml") as file:
+    file.write(SETTINGS)
+    file.flush()
+    sys.exit(subprocess.call(["lint-imports", "--no-cache", file.name]))
