@@ -1,5 +1,6 @@
 """How every tool starts: undo Python's changes to the process, parse, and call the policy."""
 
+import gc
 import os
 import sys
 
@@ -22,6 +23,8 @@ _COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
 # Any other program that imports a tool keeps its KeyboardInterrupt.
 if os.path.basename(sys.argv[0]) in suite.COMMANDS:
     signals.drop_keyboard_interrupt()
+    # Start-up makes no garbage, and after a fork a collection copies every page that it visits.
+    gc.set_threshold(20_000)
 
 
 def run(tool: "Tool") -> "NoReturn":
