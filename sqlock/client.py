@@ -61,8 +61,13 @@ class Client:
 
     def ask(self, expression: str, first: str = "") -> str:
         """Run the statements in `first`, then return the expression's value; NULL is empty."""
+        return self._exchange(
+            f"{first}\nSELECT CONCAT_WS('', '{self._nonce}', '=', {expression});\n"
+        )
+
+    def _exchange(self, request: str) -> str:
+        """Send a request whose last line of output is the nonce, `=` and the answer."""
         tag = f"{self._nonce}="
-        request = f"{first}\nSELECT CONCAT_WS('', '{self._nonce}', '=', {expression});\n"
         with suppress(BrokenPipeError):
             os.write(self._requests.fileno(), request.encode())
         self.preamble = []

@@ -1,12 +1,15 @@
 """An advisory lock on PostgreSQL.
 
 It is a transaction's lock, in a transaction kept open: behind PgBouncer in transaction mode, two
-clients can both be granted a session's.
+clients can both be granted a session's. CREATE INDEX CONCURRENTLY waits for the end of every
+transaction that it sees with a snapshot, so ours runs no query while the command does, and a waiter
+keeps none open.
 """
 
 import math
 import os
 import socket
+import time
 from urllib.parse import quote
 
 from common.cli import exits
@@ -15,6 +18,21 @@ from sqlock.backend import TABLE, Backend
 
 _PLAIN_DIALOGUE = ("-XqAtw", "-v", "ON_ERROR_STOP=1", "-v", "VERBOSITY=terse")
 _NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+_BETWEEN_ATTEMPTS = 0.1
+_SECONDS_FOR_EACH_HOST = "3"
+_READ_ONLY = "default_transaction_read_only"
+# A read-only account on a primary still excludes everybody else.
+_SERVER_IS_READ_ONLY = (
+    f"current_setting('{_READ_ONLY}')::bool AND (SELECT source NOT IN"
+    f" ('user', 'database user', 'client') FROM pg_settings WHERE name = '{_READ_ONLY}')"
+)
+
+
+class Psql(client.Client):
+    def run(self, statements: str) -> list[str]:
+        """What the statements print. Unlike `ask`, it adds no query, and so no snapshot."""
+        self._exchange(f"{statements}\n\\echo {self._nonce}=\n")
+        return self.preamble
 
 
 class Postgres(Backend):
@@ -22,7 +40,8 @@ class Postgres(Backend):
         super().__init__(key, lease)
         self._program = client.find(["psql"], "postgresql-client")
         self._uri, self._variables = _connection(server)
-        self._client: client.Client | None = None
+        self._client: Psql | None = None
+        self._account_is_read_only = False
         self._started = 0
         # The key's first 64 bits, as a signed number and as pg_locks shows them.
         self._number = f"'{int.from_bytes(bytes.fromhex(key[:16]), signed=True)}'::bigint"
@@ -36,32 +55,59 @@ class Postgres(Backend):
         assert self._client
         return self._client.ask(expression, first)
 
+    def _run(self, statements: str) -> list[str]:
+        assert self._client
+        return self._client.run(statements)
+
     def connect(self, with_history: bool) -> None:
-        words = [self._program, *_PLAIN_DIALOGUE, f"--dbname={self._uri}"]
-        self._client = client.Client(words, self._variables)
-        if self._ask("pg_is_in_recovery()") == "t":
-            raise exits.Failure("it is a read-only replica; name the primary")
+        self._open({})
+        if objection := self._objection():
+            # Further hosts may come from the URL, PGHOST or a service file; libpq knows them all.
+            self.close()
+            self._open({"PGTARGETSESSIONATTRS": "read-write"})
+            try:
+                objection = self._objection()
+            except exits.Failure as failure:
+                objection += f" ({failure})"
+            if objection:
+                raise exits.Failure(objection)
         if with_history and not self._ask(f"to_regclass('{TABLE}')"):
             create = f"CREATE TABLE {TABLE} (name char(64) PRIMARY KEY, started_us bigint NOT NULL)"
-            self._try(create, "duplicate_table OR duplicate_object OR unique_violation")
-        # Each statement must see what the last holder committed. Not every version has each limit.
-        self._ask(
-            "1",
-            f"""BEGIN ISOLATION LEVEL READ COMMITTED;
-            SET LOCAL statement_timeout = 0;
-            SET LOCAL lock_timeout = '1s';
-            SET LOCAL idle_in_transaction_session_timeout = {math.ceil(self.lease * 1000)};
-            SELECT set_config(name, '0', true) FROM pg_settings
-            WHERE name = 'transaction_timeout';""",
-        )
+            harmless = "duplicate_table OR duplicate_object OR unique_violation"
+            self._run(f"DO $$ BEGIN {create}; EXCEPTION WHEN {harmless} THEN NULL; END $$;")
 
-    def _try(self, statement: str, harmless: str) -> None:
-        self._ask("1", f"DO $$ BEGIN {statement}; EXCEPTION WHEN {harmless} THEN NULL; END $$;")
+    def _open(self, variables: dict[str, str]) -> None:
+        words = [self._program, *_PLAIN_DIALOGUE, f"--dbname={self._uri}"]
+        self._client = Psql(words, self._variables | variables)
+
+    def _objection(self) -> str:
+        """Why a lock on this server would exclude nobody on the primary; empty if it is that."""
+        return self._ask(
+            "CASE WHEN pg_is_in_recovery() THEN 'it is a read-only replica; name the primary'"
+            f" WHEN {_SERVER_IS_READ_ONLY} THEN 'it is read-only; name the primary' END"
+        )
 
     def acquire(self, wait: bool) -> bool:
         if wait:
-            self._try(f"PERFORM pg_advisory_xact_lock({self._number})", "lock_not_available")
-        return self._ask(f"pg_try_advisory_xact_lock({self._number})") == "t"
+            # Waiting in the server would keep a snapshot, and one of a pooler's connections.
+            time.sleep(_BETWEEN_ATTEMPTS)
+        # Each statement must see what the last holder committed, and keep no snapshot afterwards.
+        # Not every version has each limit.
+        begin = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
+            SET LOCAL statement_timeout = 0;
+            SET LOCAL lock_timeout = '1s';
+            SET LOCAL idle_in_transaction_session_timeout = {math.ceil(self.lease * 1000)};
+            SELECT set_config('transaction_timeout', '0', true)
+            WHERE current_setting('transaction_timeout', true) IS NOT NULL;"""
+        if self._ask(f"pg_try_advisory_xact_lock({self._number})", begin) != "t":
+            self._run("ROLLBACK;")
+            return False
+        # The mark lasts exactly as long as the lock: to the end of the transaction.
+        mark = f"SET LOCAL sqlock.held = '{self.key}';"
+        self._account_is_read_only = self._ask(f"current_setting('{_READ_ONLY}')", mark) == "on"
+        if objection := self._objection():
+            raise exits.Failure(objection)
+        return True
 
     def holder(self) -> str:
         address = "coalesce(host(client_addr), '') || ' (pid ' || pid || ', ' || application_name"
@@ -70,12 +116,17 @@ class Postgres(Backend):
         return found.replace("@ (", " (")
 
     def is_held(self) -> bool:
-        ours = f"{self._granted} AND pid = pg_backend_pid()"
-        return self._ask(f"EXISTS (SELECT FROM pg_locks WHERE {ours})") == "t"
+        # SHOW takes no snapshot, where even SELECT 1 does.
+        shown = self._run(f"SHOW sqlock.held; SHOW {_READ_ONLY};")
+        if "on" in shown and not self._account_is_read_only:
+            raise exits.Failure("the server has turned read-only")
+        return self.key in shown
 
     def start_run(self) -> float | None:
-        self._started = int(self._ask(_NOW))
+        self._started = int(self._ask(_NOW, "SAVEPOINT reading;"))
         last = self._ask(f"(SELECT started_us FROM {TABLE} WHERE name = '{self.key}')")
+        # Unlocks the table, for which a VACUUM FULL in the command would wait for ever.
+        self._run("ROLLBACK TO reading; RELEASE reading;")
         return (self._started - int(last)) / 1e6 if last else None
 
     def record_success(self) -> None:
@@ -87,7 +138,7 @@ class Postgres(Backend):
         )
 
     def release(self) -> None:
-        self._ask("1", "COMMIT;")
+        self._run("COMMIT;")
 
     def close(self) -> None:
         if self._client:
@@ -107,6 +158,9 @@ def _connection(server: url.Url) -> tuple[str, dict[str, str]]:
     variables = {} if password is None else {"PGPASSWORD": password}
     if not os.environ.get("PGAPPNAME"):
         variables["PGAPPNAME"] = f"sqlock on {socket.gethostname()}"
+    # Without a limit, libpq never gets past a host that is silent.
+    if "," in parameters.get("host", server.address) and not os.environ.get("PGCONNECT_TIMEOUT"):
+        variables["PGCONNECT_TIMEOUT"] = _SECONDS_FOR_EACH_HOST
     user = f"{encode(server.user)}@" if server.user else ""
     query = "&".join(f"{encode(name)}={encode(value)}" for name, value in parameters.items())
     uri = f"postgresql://{user}{server.address}/{encode(server.path)}"
