@@ -1,6 +1,7 @@
 """Cutting a stream into lines, and writing each one whole."""
 
 import _thread
+import codecs
 import os
 import select
 import time
@@ -48,8 +49,13 @@ class Lines(Sink):
 
     def flush(self) -> None:
         self.flush_at = None
+        # The start of a UTF-8 character waits for its end, or another label could land inside it.
+        tail = self._unfinished.read(max(self._unfinished.size - 3, 0))
+        held = tail[codecs.utf_8_decode(tail, "ignore", False)[1] :]
         with self._turn, self._lock:
-            self._show_unfinished()
+            self._show_unfinished(omit=len(held))
+        if held:
+            self._unfinished.write(held)
 
     def end(self) -> None:
         if self._unfinished.size or self._shown_label is not None:
@@ -86,10 +92,11 @@ class Lines(Sink):
         if start < len(lines):
             output.write(self.destination, view[start:])
 
-    def _show_unfinished(self, ending: bytes = b"") -> None:
-        for offset in range(0, self._unfinished.size, output.BLOCK):
-            text = self._unfinished.read(offset)
-            if offset + len(text) == self._unfinished.size:
+    def _show_unfinished(self, ending: bytes = b"", omit: int = 0) -> None:
+        size = self._unfinished.size - omit
+        for offset in range(0, size, output.BLOCK):
+            text = self._unfinished.read(offset)[: size - offset]
+            if offset + len(text) == size:
                 text, ending = text + ending, b""
             self._show(text)
         self._unfinished.clear()

@@ -6,6 +6,7 @@ import os
 from common import program
 from common.cli.options import FOREGROUND, Arguments, Option
 from common.cli.tool import Tool
+from common.process import descriptors
 from common.process.child import Child
 from common.process.launch import Command
 from common.streams import output
@@ -35,23 +36,32 @@ class Settings:
         self.pty = arguments.has("--pty")
 
 
-def label_stream(settings: Settings, stream: int, marker: str, turn: _thread.LockType) -> Lines:
-    template = Template(
+def template_for(settings: Settings, marker: bytes) -> Template:
+    return Template(
         os.fsencode(settings.template),
-        before=marker.encode() if settings.mark_streams else b"",
+        before=marker if settings.mark_streams else b"",
         after=os.fsencode(settings.delimiter),
         utc=settings.utc,
     )
-    return Lines(stream, template, turn)
+
+
+def label_streams(settings: Settings) -> tuple[Lines, Lines | None]:
+    # A record lock does not exclude our own other thread.
+    turn = _thread.allocate_lock()
+    template = template_for(settings, b"STDOUT| ")
+    stdout = Lines(1, template, turn)
+    if not settings.also_stderr:
+        return stdout, None
+    if not output.same_destination(1, 2):
+        turn = _thread.allocate_lock()
+    elif not (settings.mark_streams or template.counts_lines() or descriptors.was_closed(1)):
+        return stdout, stdout  # Only one pipe for both keeps the order of the lines.
+    return stdout, Lines(2, template_for(settings, b"STDERR| "), turn)
 
 
 def prefix(arguments: Arguments) -> int:
     settings = Settings(arguments)
-    # A record lock does not exclude our own other thread.
-    stdout_turn = _thread.allocate_lock()
-    stderr_turn = stdout_turn if output.same_destination(1, 2) else _thread.allocate_lock()
-    stdout = label_stream(settings, 1, "STDOUT| ", stdout_turn)
-    stderr = label_stream(settings, 2, "STDERR| ", stderr_turn) if settings.also_stderr else None
+    stdout, stderr = label_streams(settings)
     return Child(settings.command, Capture(stdout, stderr, settings.pty)).finish().exit
 
 

@@ -18,6 +18,10 @@ class Template:
         self._lines = 0
         self._started = self._previous = time.monotonic()
 
+    def counts_lines(self) -> bool:
+        """Whether a label depends on the stream's earlier lines."""
+        return any(token in (b"n", b"i") for token, _ in self._parts)
+
     def width(self) -> int:
         """About how long a label is."""
         return len(self._render(time.time(), self._started, 0)) + 8 * self._numbers

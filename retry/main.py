@@ -77,6 +77,7 @@ class Attempt:
         self.deadline = deadline
         self.result = Result()
         self.out_of_time = False
+        self.timed_out = False
         self.held = Spool(1) if settings.last_output else None
         self.matchers: list[Matcher] = []
 
@@ -110,7 +111,7 @@ class Attempt:
         timeout, left = self.settings.timeout, loop.remaining(self.deadline)
         total_is_nearer = left is not None and (timeout is None or left <= timeout)
         if not child.wait(left if total_is_nearer else timeout):
-            self.out_of_time = total_is_nearer
+            self.timed_out, self.out_of_time = True, total_is_nearer
             limit = (self.settings.total_timeout if total_is_nearer else timeout) or 0
             loop.announce(
                 exits.log, f"attempt {self.number} timed out after {durations.show(limit)}"
@@ -118,7 +119,7 @@ class Attempt:
             child.terminate(self.settings.signals, min(limit / 2, LONGEST_GRACE))
         self.result = child.finish(loop.remaining(self.deadline))
         if self.result.output == "late" and not self.result.told_to_end:
-            self.out_of_time = True
+            self.timed_out = self.out_of_time = True
 
     def deserves_another(self) -> bool:
         codes, result = self.settings.codes, self.result
@@ -127,6 +128,13 @@ class Attempt:
         if result.status and self.matchers and not any(each.matched for each in self.matchers):
             return False
         return result.status in codes if codes else result.status != 0 and result.started
+
+    def report_timeout(self) -> None:
+        """For the last attempt: the command that we ended may have said nothing itself."""
+        if self.timed_out and not self.result.told_to_end:
+            limit = self.settings.total_timeout if self.out_of_time else self.settings.timeout
+            after = durations.show(limit or 0) + (" in all" if self.out_of_time else "")
+            loop.announce(exits.say, f"timed out after {after}; giving up at attempt {self.number}")
 
     def emit_held_output(self, stream: int) -> None:
         if self.held and self.held.size:
@@ -168,6 +176,7 @@ def retry(arguments: Arguments) -> int:
                 exits.log(f"reached max {number} attempts")
             if attempt.out_of_time:
                 break
+            attempt.report_timeout()
             return attempt.result.exit
         delay, left = next_delay(settings, number), loop.remaining(deadline)
         exits.log(f"{report}; sleeping {durations.show(delay)}")
@@ -179,6 +188,7 @@ def retry(arguments: Arguments) -> int:
         pause(delay)
         if not output.has_reader(1):
             return attempt.result.exit
+    attempt.report_timeout()
     exits.log(f"reached total timeout {durations.show(settings.total_timeout or 0)}")
     return exits.TIMED_OUT
 

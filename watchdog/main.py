@@ -99,6 +99,8 @@ def handle_stall(settings: Settings, child: Child) -> None:
     from watchdog import report
 
     message = f"stalled: no output for {durations.show(settings.idle)}; ending pid {child.pid}"
+    if not (settings.watch_stderr or descriptors.was_closed(2)):
+        message += " (use -e if it shows its progress on stderr)"
     loop.announce(exits.say, message)
     tree = child.tree()
     if settings.report:

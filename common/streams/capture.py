@@ -5,7 +5,7 @@ import os
 from common.cli import exits
 from common.process import descriptors, loop
 from common.process.signals import signal
-from common.streams.pump import Linger, Pump, Sink
+from common.streams.pump import Linger, Pump, Sink, quiet_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ class Capture:
     def __init__(self, stdout: Sink | None, stderr: Sink | None = None, pty: bool = False) -> None:
         self._sinks = {1: stdout, 2: stderr}
         self._pty = pty
+        self._quiet_time = quiet_time()
         # For each sink, our end and the command's.
         self._ends: dict[Sink, tuple[int, int]] = {}
         self._pumps: list[Pump] = []
@@ -42,7 +43,7 @@ class Capture:
     def start(self, pid: int, send: "Callable[[int], None]") -> None:
         """The command has started, and `send` signals it."""
         if self._ends:
-            self._linger = Linger()
+            self._linger = Linger(self._quiet_time)
         # Closing a terminal raises no SIGPIPE, as closing a pipe would have.
         on_reader_gone = (lambda: send(signal.SIGPIPE)) if self._pty else None
         for sink, (source, writer) in self._ends.items():
@@ -80,5 +81,8 @@ class Capture:
         for pump in self._pumps:
             pump.task.check()
         if any(pump.left_open for pump in self._pumps):
-            exits.say("the command ended, but its output pipe was left open; not waiting for more")
+            exits.say(
+                "the command ended, but its output pipe was left open; not waiting for more"
+                " (RUNUTILS_LINGER sets how long to wait)"
+            )
         return bool(self._pumps) and all(pump.complete for pump in self._pumps)

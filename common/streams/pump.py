@@ -5,6 +5,7 @@ import os
 import select
 import time
 
+from common.cli import exits
 from common.process import loop
 from common.streams import output
 
@@ -14,6 +15,20 @@ if TYPE_CHECKING:
 
 # Once the command has ended, how long a pipe that something else holds may stay silent.
 QUIET_TIME = 1.0
+# poll takes its milliseconds as a C int.
+_LONGEST_POLL = 86400.0
+
+
+def quiet_time() -> float:
+    """The quiet time that RUNUTILS_LINGER sets, or the usual one."""
+    if not (text := os.environ.get("RUNUTILS_LINGER")):
+        return QUIET_TIME
+    from common.cli import durations
+
+    try:
+        return durations.parse(text)
+    except ValueError as error:
+        raise exits.Failure(f"invalid RUNUTILS_LINGER '{text}': {error}") from None
 
 
 class Sink:
@@ -48,7 +63,8 @@ class Sink:
 class Linger:
     """The time after a command's end during which its pumps wait for more output."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: float) -> None:
+        self._quiet = quiet
         # Hangs up when the command has ended.
         self.descriptor, self._writer = os.pipe()
         self.busy: set[Pump] = set()
@@ -60,7 +76,9 @@ class Linger:
 
     def patience(self) -> float:
         """How much longer to wait, if all of the command's streams stay quiet."""
-        return QUIET_TIME if self.busy else max(self.last_heard + QUIET_TIME - time.monotonic(), 0)
+        if self.busy:
+            return self._quiet
+        return max(self.last_heard + self._quiet - time.monotonic(), 0)
 
 
 class Pump:
@@ -113,7 +131,7 @@ class Pump:
                 sink.flush()
             timeout = loop.remaining(sink.flush_at)
             if ended and timeout is None:
-                timeout = self._linger.patience()
+                timeout = min(self._linger.patience(), _LONGEST_POLL)
             ready = dict(poller.poll(None if timeout is None else timeout * 1000))
             if sink.destination in ready and ready.get(self._source) != select.POLLHUP:
                 raise BrokenPipeError

@@ -108,6 +108,7 @@ def test_silent_grandchild_on_the_pipe_does_not_hold_the_wrapper(wrapper):
     touch("go")
     assert result.stdout == "hi\n"
     assert_complaint(result, wrapper.split()[0], "left open", status=0)
+    assert "RUNUTILS_LINGER" in result.stderr
 
 
 @every_wrapper

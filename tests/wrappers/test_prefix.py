@@ -1,4 +1,6 @@
+import os
 import time
+import tty
 from collections import Counter
 from datetime import datetime
 from pathlib import Path
@@ -65,3 +67,24 @@ def test_label_and_text_need_not_be_utf8():
 def test_long_label_on_empty_lines_keeps_memory_flat():
     script = "ulimit -d 32768; prefix -p $1 sh -c \"yes '' | head -n 200000\" | wc -c"
     assert outcome(sh(script, "x" * 998)) == (0, "200000000\n", "")
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_no_label_lands_inside_a_character_on_a_terminal(spawn, cut):
+    character = "\N{GRINNING FACE}".encode()
+    Path("start").write_bytes(b"a" + character[:cut])
+    Path("rest").write_bytes(character[cut:] + b"\n")
+    script = f"cat start; {await_file('shown')}; echo err >&2; {await_file('go')}; cat rest"
+    screen, terminal = os.openpty()
+    tty.setraw(terminal)
+    prefix = spawn(
+        "prefix", "-sp", "", "-d", "", "sh", "-c", script, stdout=terminal, stderr=terminal
+    )
+    os.close(terminal)
+    with open(screen, "rb") as shown:
+        assert shown.read(9) == b"STDOUT| a"
+        touch("shown")
+        between = shown.readline()
+        touch("go")
+        assert (between, shown.readline()) == (b"STDERR| err\n", character + b"\n")
+        assert prefix.wait() == 0
