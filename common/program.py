@@ -49,6 +49,10 @@ def _start(program: "Tool") -> int:
         from common.cli.completions import script
 
         return _show(arguments.get("--completions", lambda sh: script(sh, suite.installed()), ""))
+    if tool.wraps and os.getpid() == 1:
+        from common.process import init
+
+        init.fork_and_reap()
     return tool.policy(arguments)
 
 

@@ -27,7 +27,7 @@ def cancel(logs: list[Log]) -> int:
         is_over = log in waiting and log.wait(GRACE)
         if not is_over and (pid := _pid_of(log)):
             tree = Tree(pid, session=pid)
-            tree.end(signals.DEFAULT_SEQUENCE, GRACE, partial(_send_to_group, pid))
+            tree.end(signals.DEFAULT_SEQUENCE, GRACE, partial(_send_to_group, pid), outwait=False)
         if log.wait(GRACE):
             log.wait_for_returncode()
         else:

@@ -38,4 +38,6 @@ def pid_and_age(lock: str) -> tuple[int, float] | None:
     except (OSError, ValueError):
         return None
     # A once that was KILLed leaves its record behind.
-    return None if holders.taken_by_other_than(pid, lock) else (pid, max(age, 0))
+    if holders.taken_by_other_than(pid, lock):
+        return None
+    return holders.live_holder(pid, lock), max(age, 0)

@@ -7,7 +7,7 @@ from common.cli import durations, exits
 from common.cli.options import FOREGROUND, Arguments, Option, whole_number
 from common.cli.tool import Tool
 from common.process import descriptors, loop
-from common.process.child import Child
+from common.process.guard import GuardedChild
 from common.process.launch import Command
 from common.state import directories, gates, keys, locks
 from once import holder
@@ -122,7 +122,12 @@ def once(arguments: Arguments) -> int:
         return turn_away(settings, slots)
     try:
         exits.log(f"acquired {slot.path}")
-        child = Child(settings.command, before_exec=lambda: descriptors.pass_on(slot.descriptor))
+        child = GuardedChild(
+            settings.command,
+            keep=slot.descriptors(),
+            before_exec=lambda: descriptors.pass_on(slot.descriptor),
+            take_over=slot.hold_during,
+        )
         return child.finish().exit
     finally:
         slot.release()

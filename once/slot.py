@@ -8,6 +8,10 @@ from common.cli import exits
 from common.state import directories, keys, locks
 from once import holder
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 
 class Slot:
     def __init__(self, directory: int, path: str) -> None:
@@ -45,6 +49,15 @@ class Slot:
                 return True
         self._let_go()
         return False
+
+    def descriptors(self) -> list[int]:
+        return [self.descriptor, self._directory]
+
+    def hold_during(self, wait: "Callable[[], None]") -> None:
+        """In the guard of a KILLed once, whose mark on the directory died with it."""
+        self._lock_byte(fcntl.LOCK_SH)
+        wait()
+        self.release()
 
     def release(self) -> None:
         holder.forget(self.path)

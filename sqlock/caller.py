@@ -2,7 +2,7 @@
 
 from common.cli import exits
 from common.process import executable, loop, signals
-from common.process.child import Child
+from common.process.guard import GuardedChild
 from common.process.launch import Command
 from sqlock import client
 from sqlock.keeper import Keeper
@@ -12,10 +12,12 @@ from sqlock.settings import Settings
 
 def run_command(settings: Settings, link: CallerEnd) -> int:
     """Run the command until it ends or the keeper does, and tell the keeper how it went."""
-    child = Child(
+    child = GuardedChild(
         Command(settings.command, settings.foreground),
+        keep=[link.messages],
         before_exec=lambda: link.announce_command(settings.foreground),
     )
+    link.leave_switch_to_keeper()
     loop.wait(lambda: child.ended or link.keeper_is_gone)
     if not child.ended:
         child.terminate(signals.DEFAULT_SEQUENCE, settings.grace)

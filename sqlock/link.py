@@ -1,47 +1,28 @@
 """What passes between sqlock and its keeper.
 
 The keeper sends one byte when it has the lock, and otherwise speaks by its exit status. It is
-sent `started PID`, `ended STATUS` and `hurry`; a bare end of file means that sqlock was KILLed.
+sent `started PID`, `ended STATUS` and `hurry`; a bare end of file means that sqlock was KILLed,
+and that its guard has gone too.
 """
 
-import fcntl
 import os
 from collections.abc import Callable
 from contextlib import suppress
 
 from common import program
-from common.process import descriptors, executable, loop, processes, signals
+from common.process import descriptors, executable, loop, processes, signals, tree
+from common.process.launch import DeadMansSwitch
 from common.process.signals import signal
 
 
-class Tripwire:
-    """If sqlock and the keeper are both KILLed, Linux itself kills the command's group.
-
-    The command inherits a pipe that only those two can write to, set to signal it on hang-up.
-    """
-
-    def __init__(self) -> None:
-        self.reader, self._writer = os.pipe()
-
-    def arm(self, owner: int) -> None:
-        if hasattr(fcntl, "F_SETSIG"):
-            fcntl.fcntl(self.reader, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(self.reader, fcntl.F_SETOWN, owner)
-            fcntl.fcntl(self.reader, fcntl.F_SETFL, os.O_ASYNC)
-            descriptors.pass_on(self.reader)
-
-    def disarm(self) -> None:
-        fcntl.fcntl(self.reader, fcntl.F_SETFL, 0)
-
-
 class KeeperEnd:
-    def __init__(self, messages: int, grants: int, tripwire: Tripwire) -> None:
+    def __init__(self, messages: int, grants: int, switch: DeadMansSwitch) -> None:
         self.pid = 0
         self.status: int | None = None
         self.command_is_over = False
         self.is_hurried = False
         self.is_called_off = False
-        self.disarm = tripwire.disarm
+        self.disarm = switch.disarm
         self._grants = grants
         loop.Task(self._listen, messages)
 
@@ -64,6 +45,8 @@ class KeeperEnd:
         self.is_called_off = True
         while started and self.status is None and started.is_alive():
             processes.wait_for_exit(self.pid)
+        if started and self.status is None:
+            tree.wait_for_killed(started.session)
         self.command_is_over = True
 
 
@@ -72,19 +55,20 @@ class CallerEnd:
 
     def __init__(self, keep: Callable[[KeeperEnd], int], spared: list[int]) -> None:
         """The keeper holds none of the caller's descriptors but stderr and those `spared`."""
-        self._tripwire = Tripwire()
-        messages, self._messages = os.pipe()
+        # The lock goes the moment that the keeper dies, and so must the command.
+        self._switch = DeadMansSwitch()
+        messages, self.messages = os.pipe()
         self._grants, grants = os.pipe()
         self._status = 0
         loop.start()
         self._pid = os.fork()
         if self._pid == 0:
-            os.close(self._messages)
+            os.close(self.messages)
             os.close(self._grants)
 
             def become_keeper() -> int:
                 _detach(spared)
-                return keep(KeeperEnd(messages, grants, self._tripwire))
+                return keep(KeeperEnd(messages, grants, self._switch))
 
             program.end_with(become_keeper)
         os.close(messages)
@@ -105,12 +89,15 @@ class CallerEnd:
 
     def announce_command(self, foreground: bool) -> None:
         """In the child, before exec: at no moment may it run unknown to the keeper."""
-        self._tripwire.arm(os.getpid() if foreground else -os.getpid())
-        os.write(self._messages, b"started %d\n" % os.getpid())
+        self._switch.arm(foreground)
+        os.write(self.messages, b"started %d\n" % os.getpid())
+
+    def leave_switch_to_keeper(self) -> None:
+        self._switch.let_go()
 
     def tell(self, message: str) -> None:
         with suppress(BrokenPipeError):
-            os.write(self._messages, f"{message}\n".encode())
+            os.write(self.messages, f"{message}\n".encode())
 
     def await_keeper(self) -> int:
         """Its exit status, or -N if signal N killed it."""
@@ -119,9 +106,8 @@ class CallerEnd:
 
     def close(self) -> None:
         """Once no command is running: have the lock freed at once, and wait for that."""
-        self._tripwire.disarm()
         self.tell("hurry")
-        os.close(self._messages)
+        os.close(self.messages)
         self.await_keeper()
 
 

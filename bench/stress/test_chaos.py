@@ -96,12 +96,16 @@ def exclusive_turns():
     return entered
 
 
-def test_a_stack_that_is_told_to_end_leaves_no_orphan(launch, dice, mark):
+def test_a_stack_that_is_ended_or_killed_leaves_no_orphan(launch, dice, mark):
     for _ in rounds():
-        words, number = stack(dice), dice.choice(ENDING)
+        words, number = stack(dice), dice.choice((*ENDING, SIGKILL, SIGKILL))
         process = launch(*words, "sleep", "600")
         time.sleep(dice.uniform(0, 0.08))
-        process.send_signal(number)
+        # KILL of a once alone leaves its command running, by design.
+        if dice.random() < 0.5 or (number == SIGKILL and words[2] == "once"):
+            os.killpg(process.pid, number)
+        else:
+            process.send_signal(number)
         try:
             process.wait(5)
         except subprocess.TimeoutExpired:
@@ -120,7 +124,11 @@ def test_a_lock_never_has_two_holders(launch, dice, mark):
         processes = [launch(*stack(dice, "once"), "sh", "-c", TURN) for _ in range(5)]
         for _ in range(4):
             time.sleep(dice.uniform(0, 0.1))
-            dice.choice(processes[1:]).send_signal(dice.choice(ANY))
+            victim = dice.choice(processes[1:])
+            if dice.random() < 0.5:
+                victim.send_signal(dice.choice(ANY))
+            elif victim.poll() is None:
+                signals.send(-victim.pid, dice.choice(ANY))
         assert processes[0].wait(PATIENCE) == 0, processes[0].args
         assert end_leftovers(mark, grace=PATIENCE) == []
     print(f"{len(exclusive_turns())} turns")

@@ -4,7 +4,7 @@ import os
 
 from common.cli import exits
 from common.process import loop, signals
-from common.process.launch import Command, Launch
+from common.process.launch import Command, DeadMansSwitch, Launch
 from common.process.signals import signal
 
 TYPE_CHECKING = False
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         """Where a command's output goes, if not to our own streams; see `streams.capture`."""
 
         def open(self) -> dict[int, int]: ...
-        def start(self, pid: int, send: Callable[[int], None]) -> None: ...
+        def start(self, pid: int, send: Callable[[int], object]) -> None: ...
         def resize(self) -> None: ...
         def drain(self, timeout: float | None, give_up: Callable[[], bool]) -> bool: ...
         def check(self) -> bool: ...
@@ -55,15 +55,17 @@ class Child:
         *,
         stdin: int | None = None,
         before_exec: "Callable[[], None] | None" = None,
+        switch: DeadMansSwitch | None = None,
     ) -> None:
         self.ended = False
         # The signals so far that asked us to end.
         self.told_to_end: list[int] = []
-        self._launch = Launch(command)
+        self._launch = Launch(command, switch)
         self._foreground = command.foreground
         self._output = output
         self._status = self._killed_by = 0
         self._terminated = False
+        self._forwarded: set[int] = set()
         self._job: JobControl | None = None
         self._tree: Tree | None = None
 
@@ -77,11 +79,11 @@ class Child:
         if output:
             output.start(self.pid, self.send)
 
-    def send(self, number: int) -> None:
-        if not self._foreground:
-            signals.send(-self.pid, number)
-        elif not self.ended:
-            signals.send(self.pid, number)
+    def send(self, number: int) -> bool:
+        """Signal the command's group. False if we are not allowed to."""
+        if self._foreground:
+            return self.ended or signals.send(self.pid, number)
+        return signals.send(-self.pid, number)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the command ended in that time."""
@@ -104,7 +106,7 @@ class Child:
         """Wait for the command, and then up to `timeout` for its output."""
         result = Result()
         try:
-            self.wait()
+            self._wait_for_end()
             drained = not self._output or self._drain(self._output, timeout)
         finally:
             loop.remove_listener(self._on_signal)
@@ -120,6 +122,13 @@ class Child:
         result.told_to_end = self.told_to_end[0] if self.told_to_end else 0
         result.started = not self._launch.is_start_failure(self._status)
         return result
+
+    def _wait_for_end(self) -> None:
+        self.wait()
+        if self._status == exits.SIGNALLED + signal.SIGKILL:
+            from common.process import tree
+
+            tree.wait_for_killed(os.getsid(0))
 
     def _drain(self, output: "Output", timeout: float | None) -> bool:
         heard = len(self.told_to_end)
@@ -152,7 +161,11 @@ class Child:
             self._output.resize()
         # In our own group, the command has had the terminal's signal already.
         if not (self._foreground and from_terminal and number in signals.FROM_KEYBOARD):
-            self.send(number)
+            self._forwarded.add(number)
+            if not self.send(number) and signals.asks_to_end(number):
+                from common.process import tree
+
+                tree.report_unreachable(self.tree().members())
         if number in signals.ENDING and self._job and self._job.stopped:
             self.send(signal.SIGCONT)
 
@@ -185,12 +198,14 @@ class Child:
         else:
             self._status = os.WEXITSTATUS(status)
         job, self._job = self._job, None
-        interrupt = self._status - exits.SIGNALLED
-        if job and job.close() and interrupt in signals.INTERRUPTS and not self.told_to_end:
+        number = self._status - exits.SIGNALLED
+        if job and job.close() and number in signals.INTERRUPTS and not self.told_to_end:
             # The key reached the command alone. The script around us must hear it too.
-            self.told_to_end.append(interrupt)
+            self.told_to_end.append(number)
             if self._killed_by:
-                signals.send_to_rest_of_group(interrupt)
+                signals.send_to_rest_of_group(number)
+        elif number in self._forwarded and signals.asks_to_end(number) and not self.told_to_end:
+            self.told_to_end.append(number)
 
     def _record_death(self, number: int) -> None:
         self._killed_by, self._status = number, exits.SIGNALLED + number

@@ -1,11 +1,13 @@
 """Starting a command: finding it, forking, and making the new process ready for exec."""
 
 import errno
+import fcntl
 import os
 
 from common import suite
 from common.cli import exits
 from common.process import executable, loop
+from common.process.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,12 +30,41 @@ class Command:
         return cls(arguments.command(), arguments.has("--foreground"))
 
 
+class DeadMansSwitch:
+    """Has Linux KILL a command once every process that holds this is dead. Elsewhere it is idle.
+
+    It is a pipe whose ends each ask for KILL as their I/O signal, sent when the other closes.
+    """
+
+    def __init__(self) -> None:
+        self.ends = os.pipe() if hasattr(fcntl, "F_SETSIG") else ()
+
+    def arm(self, foreground: bool) -> None:
+        """Call it in the command's process before exec, which leaves no moment uncovered."""
+        for end in self.ends:
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETOWN, os.getpid() if foreground else -os.getpid())
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def disarm(self) -> None:
+        for end in self.ends:
+            fcntl.fcntl(end, fcntl.F_SETFL, 0)
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Leave it to its other holders."""
+        for end in self.ends:
+            os.close(end)
+        self.ends = ()
+
+
 class Launch:
     """One start of a command. Making it raises CannotStart if there is nothing to run."""
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: Command, switch: DeadMansSwitch | None = None) -> None:
         self._command = command
         self._path = executable.find(command.words[0])
+        self._switch = switch or DeadMansSwitch()
         self._tool = executable.tool_at(self._path)
         self._become: Callable[[str, list[str]], NoReturn] = executable.become
         if self._tool:
@@ -66,6 +97,7 @@ class Launch:
         try:
             if not self._command.foreground:
                 os.setpgid(0, 0)
+            self._switch.arm(self._command.foreground)
             for number, descriptor in streams.items():
                 os.dup2(descriptor, number)
             if before_exec:
@@ -79,6 +111,7 @@ class Launch:
 
     def close(self, status: int) -> None:
         """The process has ended with that status. Raises CannotStart if exec had failed."""
+        self._switch.disarm()
         os.close(self._errors_writer)
         code = os.read(self._errors, 1) if status == exits.CANNOT_RUN else b""
         os.close(self._errors)

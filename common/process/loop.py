@@ -6,6 +6,7 @@ or meet a deadline. Signals stay blocked and are taken one by one, so nothing ru
 """
 
 import _thread
+import os
 import time
 
 from common.cli import exits
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 # How long output that is under way may hold up a tool that was told to end.
 PARTING_GRACE = 2.0
 _SENT_BY_KERNEL = 0x80
+# Python ignores these two. We forward those that others send, and drop those of our own writes.
+_FROM_WRITES = (signal.SIGPIPE, signal.SIGXFSZ)
 _THREAD_STACK = 512 * 1024
 
 _listeners: "list[Callable[[int, bool], None]]" = []
@@ -37,6 +40,8 @@ def start() -> None:
     if _watched:
         return
     _watched.update((signal.SIGCHLD, signal.SIGCONT))
+    if hasattr(signal, "sigwaitinfo"):
+        _watched.update(_FROM_WRITES)
     for number in (*signals.FORWARDED, *signals.STOPS):
         if signal.getsignal(number) != signal.SIG_IGN:
             _watched.add(number)
@@ -194,6 +199,8 @@ def _handle_next() -> None:
     if hasattr(signal, "sigwaitinfo"):
         info = signal.sigwaitinfo(_watched)
         number, from_terminal = info.si_signo, info.si_code == _SENT_BY_KERNEL
+        if number in _FROM_WRITES and info.si_pid == os.getpid():
+            return
     else:
         number, from_terminal = signal.sigwait(_watched), False
     if number == signal.SIGCONT:

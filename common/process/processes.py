@@ -6,6 +6,7 @@ import time
 
 _POLL_INTERVAL = 0.05
 _SESSION_SCANS = 4
+_KILL_BIT = 1 << 8
 
 
 class Process:
@@ -20,6 +21,15 @@ class Process:
 
     def is_alive(self) -> bool:
         return (now := find(self.pid)) is not None and now.identity == self.identity
+
+    def describe(self) -> str:
+        name = os.fsdecode(read_proc(self.pid, "comm")).strip()
+        return f"pid {self.pid} ({name})" if name else f"pid {self.pid}"
+
+    def was_killed(self) -> bool:
+        """Whether it has been sent KILL, and has yet to die of it."""
+        pending = read_proc(self.pid, "status").partition(b"\nShdPnd:")[2].split()[:1]
+        return any(int(mask, 16) & _KILL_BIT for mask in pending)
 
 
 def read_proc(pid: int, name: str) -> bytes:

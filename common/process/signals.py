@@ -14,10 +14,18 @@ else:
 
 INTERRUPTS = (signal.SIGINT, signal.SIGQUIT)
 ENDING = (signal.SIGHUP, signal.SIGTERM, *INTERRUPTS)
-FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH)
+# Programs use these in their ordinary work, so none of them says that a run should be over.
+NOTICES = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH, signal.SIGPIPE)
 FROM_KEYBOARD = (*INTERRUPTS, signal.SIGWINCH)
 STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_NOT_FORWARDED = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGCONT, signal.SIGURG)
+FORWARDED = {*signal.valid_signals()}.difference(_NOT_FORWARDED, STOPS)
 DEFAULT_SEQUENCE: list[int] = [signal.SIGTERM, signal.SIGKILL]
+
+
+def asks_to_end(number: int) -> bool:
+    """Whether a command that dies of this signal, sent to us, ends our own work too."""
+    return number in FORWARDED and number not in NOTICES
 
 
 def _numbers_by_name() -> dict[str, int]:
@@ -52,12 +60,13 @@ def sequence(lists: list[list[int]]) -> list[int]:
     return numbers[: numbers.index(signal.SIGKILL) + 1]
 
 
-def send(target: int, number: int) -> None:
-    """Signal a process, or a group if negative, that may be gone or no longer ours."""
+def send(target: int, number: int) -> bool:
+    """Signal a process, or a group if negative, that may be gone. False if we are not allowed."""
     try:
         os.kill(target, number)
-    except (ProcessLookupError, PermissionError):
-        return
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return True
 
 
 def send_to_rest_of_group(number: int) -> None:

@@ -179,6 +179,9 @@ class JobControl:
             os.setpgid(0, self._group)  # The leader of a group may not start a session.
         except OSError:
             return False
+        for process in processes.living():
+            if process.parent == os.getpid() and process.group == own_group:
+                os.setpgid(process.pid, process.pid)  # Nor may it leave a guard in its group.
         try:
             os.setsid()
         except OSError:

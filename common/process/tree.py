@@ -1,5 +1,6 @@
 """Ending a command and all its descendants."""
 
+import errno
 import os
 import time
 
@@ -15,6 +16,30 @@ if TYPE_CHECKING:
 _POLL_INTERVAL = 0.05
 # A process in uninterruptible sleep outlasts KILL for as long as its device does not answer.
 _KILL_PATIENCE = 5.0
+
+# The processes that we have said we cannot signal.
+_reported: set[tuple[int, str]] = set()
+
+
+def report_unreachable(members: list[Process]) -> list[Process]:
+    """Those that we may not signal, as after sudo. One line names the first of any new ones."""
+    found = [each for each in members if not signals.send(each.pid, 0)]
+    if new := [each for each in found if each.identity not in _reported]:
+        # Its children are in the same plight, and would only repeat the line.
+        if not any(each.identity in _reported for each in found):
+            cause = os.strerror(errno.EPERM)
+            exits.say(f"cannot signal {new[0].describe()}: {cause}; it has to end by itself")
+        _reported.update(each.identity for each in new)
+    return found
+
+
+def wait_for_killed(session: int) -> None:
+    """Wait for a KILL to work its way down a stack, where each wrapper's death kills the next."""
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while dying := [each for each in living() if each.session == session and each.was_killed()]:
+        if not (left := loop.remaining(deadline)):
+            return
+        wait_for_exit(dying[0].pid, left)
 
 
 class Tree:
@@ -47,8 +72,17 @@ class Tree:
             or process.session == self._session
         )
 
-    def end(self, sequence: "Sequence[int]", grace: float, send: "Callable[[int], None]") -> None:
-        """Polite signals go through `send`, `grace` apart; KILL reaches whatever is left."""
+    def end(
+        self,
+        sequence: "Sequence[int]",
+        grace: float,
+        send: "Callable[[int], object]",
+        outwait: bool = True,
+    ) -> None:
+        """Polite signals go through `send`, `grace` apart; KILL reaches whatever is left.
+
+        With `outwait`, also wait for the processes that we may not signal.
+        """
         for number in sequence[:-1]:
             send(number)
             send(signal.SIGCONT)
@@ -58,8 +92,12 @@ class Tree:
         if self._kill():
             loop.announce(exits.log, "sent SIGKILL")
         deadline = time.monotonic() + _KILL_PATIENCE
-        while not self._wait_until_gone(_POLL_INTERVAL) and time.monotonic() < deadline:
+        while not self._wait_until_gone(_POLL_INTERVAL):
             self._kill()
+            if outwait and (unreachable := report_unreachable(self.members())):
+                loop.call(wait_for_exit, unreachable[0].pid)
+            elif time.monotonic() >= deadline:
+                return
 
     def _kill(self) -> bool:
         members = self.members()

@@ -27,6 +27,20 @@ def holds(pid: int, file: os.stat_result) -> bool:
     return False
 
 
+def live_holder(taker: int, path: str) -> int:
+    """The process that took the lock or, if that has died, one that inherited it."""
+    if processes.find(taker):
+        return taker
+    try:
+        file = os.lstat(path)
+    except OSError:
+        return taker
+    heirs = [each for each in processes.living() if holds(each.pid, file)]
+    # The command, which leads a group, tells the user more than a guard or a grandchild would.
+    heirs.sort(key=lambda each: each.group != each.pid)
+    return heirs[0].pid if heirs else taker
+
+
 def taken_by_other_than(pid: int, path: str) -> bool:
     """Whether /proc/locks says that some other process took the lock on that file.
 

@@ -40,7 +40,7 @@ class Capture:
 
         return pty.open_for_output()
 
-    def start(self, pid: int, send: "Callable[[int], None]") -> None:
+    def start(self, pid: int, send: "Callable[[int], object]") -> None:
         """The command has started, and `send` signals it."""
         if self._ends:
             self._linger = Linger(self._quiet_time)

@@ -89,7 +89,7 @@ class Pump:
         source: int,
         sink: Sink,
         linger: Linger,
-        on_reader_gone: "Callable[[], None] | None" = None,
+        on_reader_gone: "Callable[[], object] | None" = None,
     ) -> None:
         """`on_reader_gone` is for a source that is a pseudo-terminal."""
         self.complete = False

@@ -77,7 +77,9 @@ class Worker:
         if number in signals.ENDING:
             self._stop_signal = number
             self._note_descendants()
-        elif number in signals.STOPS and not self._running:
+        elif signals.asks_to_end(number) and self._running:
+            self._note_descendants()
+        elif (number in signals.STOPS or signals.asks_to_end(number)) and not self._running:
             loop.act_as_usual(number)
 
     def _has_news(self) -> bool:

@@ -1,5 +1,6 @@
 """Holding and probing the lock that sqlock's tests contend for."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -76,7 +77,7 @@ class Holder:
         wait_until(lambda: Path("pid").exists() or self.process.poll() is not None)
         assert self.process.returncode is None, finish(self.process)
         self.command = read_pid("pid")
-        (self.keeper,) = set(children_of(self.process.pid)) - {self.command}
+        (self.keeper,) = (pid for pid in children_of(self.process.pid) if os.getsid(pid) == pid)
 
     def release(self):
         touch("go")

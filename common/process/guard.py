@@ -1,0 +1,111 @@
+"""Running a command under a lock, which must last for as long as the command does.
+
+A guard is a second process in the wrapper's group. It shares the lock and the dead man's switch,
+and sleeps. If the wrapper alone is KILLed, it takes over; if the group is, the switch fires.
+"""
+
+import os
+
+from common.process import descriptors, executable, loop, signals
+from common.process.child import Child, Result
+from common.process.launch import Command, DeadMansSwitch
+from common.process.signals import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+
+class GuardedChild(Child):
+    """A child with a guard. Once told to end, `finish` also waits for its groups to empty."""
+
+    def __init__(
+        self,
+        command: Command,
+        keep: "Sequence[int]",
+        before_exec: "Callable[[], None]",
+        take_over: "Callable[[Callable[[], None]], None]" = lambda wait: wait(),
+    ) -> None:
+        """The guard holds the descriptors in `keep`.
+
+        If we die, it calls `take_over` with a function that waits for the command.
+        """
+
+        def announce() -> None:
+            self._tell_guard([os.getpid()])
+            before_exec()
+
+        switch = DeadMansSwitch()
+        self._groups: set[int] = set()
+        reader, self._to_guard = os.pipe()
+        loop.start()
+        self._guard = os.fork()
+        if self._guard == 0:
+            try:
+                if pids := _stand_by(reader, [*keep, *switch.ends]):
+                    from common.process import groups
+
+                    take_over(lambda: groups.adopt(pids[0], set(pids[1:]), command.foreground))
+                    switch.disarm()
+            finally:
+                os._exit(0)
+        self._from_wrapper = reader  # Kept open, so that a dead guard raises no PIPE.
+        try:
+            super().__init__(command, before_exec=announce, switch=switch)
+        except BaseException:
+            self._dismiss_guard()
+            raise
+
+    def finish(self, timeout: float | None = None) -> Result:
+        try:
+            return super().finish(timeout)
+        finally:
+            self._dismiss_guard()
+
+    def _wait_for_end(self) -> None:
+        super()._wait_for_end()
+        if self.told_to_end and not self._foreground:
+            from common.process import groups
+
+            self._note_groups()
+            groups.wait_until_empty(self._groups)
+
+    def _forward(self, number: int, from_terminal: bool) -> None:
+        if self.ended and self._groups:
+            from common.process import groups
+
+            groups.send(self._groups, number)
+            return
+        if number in signals.ENDING and not self._foreground:
+            self._note_groups()
+        super()._forward(number, from_terminal)
+
+    def _note_groups(self) -> None:
+        """Remember the groups of nested wrappers' commands, while their parents lead to them."""
+        from common.process import groups
+
+        found = groups.of_command(self.pid) - self._groups
+        self._groups |= found
+        self._tell_guard(list(found))
+
+    def _tell_guard(self, pids: list[int]) -> None:
+        os.write(self._to_guard, b"".join(b"%d " % pid for pid in pids))
+
+    def _dismiss_guard(self) -> None:
+        os.kill(self._guard, signal.SIGKILL)
+        os.waitpid(self._guard, 0)
+        os.close(self._to_guard)
+        os.close(self._from_wrapper)
+
+
+def _stand_by(reader: int, keep: list[int]) -> list[int]:
+    """Sleep until the wrapper dies. Returns the command's pid, and then the groups to wait for."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for stream in range(3):
+        os.dup2(nothing, stream)
+    for descriptor in descriptors.all_open():
+        if descriptor > 2 and descriptor not in (reader, *keep):
+            os.close(descriptor)
+    executable.rename_process("lock-guard")  # Out of the way of a pkill by the wrapper's name.
+    with open(reader, "rb") as pipe:
+        return list(map(int, pipe.read().split()))
