@@ -1,6 +1,11 @@
 """What the policy asks of a lock server."""
 
+import os
 from abc import ABC, abstractmethod
+from contextlib import suppress
+
+from common.process import processes
+from common.state import keys
 
 TABLE = "sqlock_runs"
 
@@ -24,6 +29,25 @@ class Backend(ABC):
         """Take the lock; with `wait`, try for about a second."""
 
     @abstractmethod
+    def claim(self, pid: int) -> None:
+        """Once we have the lock: let others find out that it is held for this local process."""
+
+    @abstractmethod
+    def is_claimed_by(self, pid: int) -> bool:
+        """Whether the lock is held for this local process."""
+
+    def _claim_key(self, pid: int) -> str:
+        """The key of a second lock, which names our key and one process of one host.
+
+        The server is asked for it, so it does not matter how a URL spells that server.
+        """
+        process = processes.find(pid)
+        fields = [self.key, os.uname().nodename, str(process.identity if process else pid)]
+        with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+            fields += [boot.read(), os.readlink("/proc/self/ns/pid")]
+        return keys.of_fields(fields)
+
+    @abstractmethod
     def holder(self) -> str:
         """Who has the lock, as far as the server tells; may be empty."""
 
@@ -38,6 +62,10 @@ class Backend(ABC):
     @abstractmethod
     def record_success(self) -> None:
         """Make the noted time the last successful start."""
+
+    def record_start(self) -> None:
+        """The same before the run, so that it counts even if this session is never heard again."""
+        self.record_success()
 
     @abstractmethod
     def release(self) -> None:

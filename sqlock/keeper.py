@@ -3,13 +3,14 @@
 The keeper is a process in a session of its own, so it goes on if sqlock is suspended or KILLed.
 """
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from common.cli import durations, exits
-from common.process import loop, signals
+from common.process import loop, processes, signals
 from common.process.tree import Tree
 from sqlock.backend import Backend
 from sqlock.link import KeeperEnd
@@ -30,10 +31,15 @@ class CalledOff(Exception):
     """sqlock went away before the command started."""
 
 
+class Nested(Exception):
+    """The lock is held for an ancestor, which is waiting for us."""
+
+
 class Keeper:
     def __init__(self, settings: Settings, link: KeeperEnd) -> None:
         self.settings = settings
         self.link = link
+        self.caller = os.getppid()
         self.backend: Backend | None = None
         # When we sent the last heartbeat that was answered. The server's idle timer is younger.
         self.confirmed_at = 0.0
@@ -49,6 +55,10 @@ class Keeper:
                 return self.settings.gate.turn_away(f"{BUSY} {obstacle}")
             self._keep(backend)
             return 0
+        except Nested:
+            return self.settings.gate.refuse(
+                f"{BUSY} an ancestor of this process: waiting would deadlock"
+            )
         except CalledOff:
             return exits.FAILED
         finally:
@@ -87,22 +97,35 @@ class Keeper:
             age = self._ask(backend.start_run) if settings.interval else None
             # A start from the future counts too, unless it is so far off that it must be wrong.
             if age is None or abs(age) >= settings.interval:
+                self._ask(partial(backend.claim, self.caller))
+                if settings.interval and settings.counts_failed:
+                    self._ask(backend.record_start)
                 self.confirmed_at = time.monotonic()
                 if not self._ask(backend.is_held):
                     raise exits.Failure("it was granted and lost at once; is a proxy in between?")
                 return backend, ""
             self._ask(backend.release)
             backend.close()
-            obstacle = f"a successful run that started {durations.show(age)} ago"
+            seen_at = time.monotonic()
             if settings.gate.patience() != 0:
-                exits.log(f"waiting: {obstacle}")
+                exits.log(f"waiting: {self._describe_last_run(age)}")
                 self._pause(loop.sooner(settings.gate.patience(), settings.interval - age))
             if settings.gate.patience() == 0:
-                return backend, obstacle
+                return backend, self._describe_last_run(age + time.monotonic() - seen_at)
+
+    def _describe_last_run(self, age: float) -> str:
+        run = "a run" if self.settings.counts_failed else "a successful run"
+        left = durations.show(max(self.settings.interval - age, 0))
+        return f"{run} that started {durations.show(age)} ago; the next may start in {left}"
 
     def _acquire(self, backend: Backend) -> bool:
         if self._ask(partial(backend.acquire, False)):
             return True
+        # A wait with a timeout ends by itself, with the status that scripts expect of it.
+        if self.settings.gate.patience() is None:
+            for pid in processes.ancestors(self.caller):
+                if self._ask(partial(backend.is_claimed_by, pid)):
+                    raise Nested
         if self.settings.gate.waits:
             exits.log("waiting for the lock")
         while (patience := self.settings.gate.patience()) != 0:
@@ -125,7 +148,9 @@ class Keeper:
             self._end_command()
             raise exits.Failure(f"lost the lock: {exits.explain(error)}") from None
         link.disarm()
-        records = bool(self.settings.interval) and link.status == 0
+        records = (
+            bool(self.settings.interval) and link.status == 0 and not self.settings.counts_failed
+        )
         try:
             if records:
                 self._call(backend.record_success, self._time_to_answer())

@@ -12,6 +12,7 @@ OPTIONS = (
     *gates.OPTIONS,
     Option("--hold", "DUR"),
     Option("-i --interval", "DUR"),
+    Option("--count-failed"),
     Option("--lease", "DUR"),
     Option("-g --grace", "DUR"),
     FOREGROUND,

@@ -1,31 +1,17 @@
 """GET_LOCK on MariaDB and MySQL."""
 
 import math
-import os
-from functools import cache
 
 from common.cli import exits
 from sqlock import client, url
 from sqlock.backend import TABLE, Backend
+from sqlock.mysql_login import Login
 
-# These undo what they can of an option file's changes to the dialogue.
-_PLAIN_DIALOGUE = (
-    "--batch",
-    "--unbuffered",
-    "--skip-column-names",
-    "--skip-reconnect",
-    "--skip-table",
-    "--skip-vertical",
-    "--skip-html",
-    "--skip-xml",
-    "--skip-force",
-    "--skip-named-commands",
-    "--skip-safe-updates",
-    "--loose-skip-binary-as-hex",
-    "--delimiter=;",
-)
 _STATEMENT_LIMITS = ("max_statement_time", "max_execution_time")
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
+_GROUP, _SINGLE_PRIMARY = "group_replication_group_name", "group_replication_single_primary_mode"
+# These say whether the server is the only one that grants locks. No server has them all.
+_ROLE = ("wsrep_on", "read_only", "innodb_read_only", _GROUP, _SINGLE_PRIMARY)
+_OFF = ("0", "OFF")
 # UTC, as UNIX_TIMESTAMP(NOW()) is ambiguous for an hour each autumn.
 _NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
 
@@ -33,29 +19,40 @@ _NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
 class MySql(Backend):
     def __init__(self, key: str, lease: float, server: url.Url, defaults_file: str) -> None:
         super().__init__(key, lease)
-        self._server = server
-        self._defaults_file = defaults_file
+        self._login = Login(server, defaults_file)
         self._client: client.Client | None = None
-        names = ("mariadb", "mysql") if server.scheme == "mariadb" else ("mysql", "mariadb")
-        self._program = client.find(names, "mariadb-client")
-        self._options = _connection_options(server)
+        self._role_variables: list[str] = []
 
     def _ask(self, expression: str, first: str = "") -> str:
         assert self._client
         return self._client.ask(expression, first)
 
-    def connect(self, with_history: bool) -> None:
-        self._client = self._start_client()
-        # First, as a limit on rows could hide any later answer.
-        self._ask("1", "SET SESSION sql_select_limit = 100;")
-        names = ", ".join(f"'{name}'" for name in ("wsrep_on", "read_only", *_STATEMENT_LIMITS))
-        database = self._ask("DATABASE()", f"SHOW VARIABLES WHERE Variable_name IN ({names});")
+    def _show(self, what: str, *names: str) -> dict[str, str]:
+        """Those of the named variables that this server has."""
+        assert self._client
+        listed = ", ".join(f"'{name}'" for name in names)
+        self._ask("1", f"SHOW {what} WHERE Variable_name IN ({listed});")
         rows = (line.replace("|", " ").split() for line in self._client.preamble)
-        variables = {row[0]: row[1] for row in rows if len(row) == 2}
-        if variables.get("wsrep_on") == "ON":
-            raise exits.Failure("it is a Galera node, where GET_LOCK excludes no other node")
-        if variables.get("read_only", "OFF") != "OFF":
-            raise exits.Failure("it is read-only, like a replica; name the primary")
+        return {row[0]: "".join(row[1:]) for row in rows if row and row[0] in names}
+
+    def _ask_primary(self, expression: str) -> str:
+        """Ask, and fail unless this is still the only primary: a switchover keeps our session."""
+        values = "".join(f", COALESCE(@@global.{name}, '')" for name in self._role_variables)
+        both = f"CONCAT_WS(',', COALESCE({expression}, ''){values})"
+        answer, *role = self._ask(both).split(",")
+        _check_role(dict(zip(self._role_variables, role, strict=True)))
+        return answer
+
+    def connect(self, with_history: bool) -> None:
+        self._client = self._login.start_client()
+        # First, as a limit on rows or EMPTY_STRING_IS_NULL could hide any later answer.
+        first = "SET SESSION sql_select_limit = 100, sql_mode = 'STRICT_ALL_TABLES';"
+        database = self._ask("DATABASE()", first)
+        if self._login.must_check_tls and not self._show("STATUS", "Ssl_cipher").get("Ssl_cipher"):
+            raise exits.Failure("ssl-mode requires SSL, but the server does not offer it")
+        variables = self._show("VARIABLES", *_ROLE, *_STATEMENT_LIMITS)
+        _check_role(variables)
+        self._role_variables = [name for name in _ROLE if name in variables]
         limits = "".join(f", {name} = 0" for name in _STATEMENT_LIMITS if name in variables)
         settings = f"autocommit = 1, wait_timeout = {math.ceil(self.lease)}"
         self._ask("1", f"SET SESSION {settings}{limits};")
@@ -66,24 +63,6 @@ class MySql(Backend):
                 )
             self._create_table()
 
-    def _start_client(self) -> client.Client:
-        password = self._server.password
-        if self._defaults_file:
-            options = _read_defaults_file(self._defaults_file)
-        elif password is not None:
-            options = _include_usual_files()
-        else:
-            return client.Client([self._program, *self._options], {})
-        # Only a defaults file beats the password of ~/.my.cnf, and only a pipe leaves no trace.
-        if password is not None:
-            options += os.fsencode(f'\n[client]\npassword="{password.translate(_ESCAPES)}"\n')
-        reader, writer = os.pipe()
-        with open(reader, "rb"):
-            with open(writer, "wb") as file:
-                file.write(options)
-            words = [self._program, f"--defaults-file=/dev/fd/{reader}", *self._options]
-            return client.Client(words, {}, [reader])
-
     def _create_table(self) -> None:
         # Look first: IF NOT EXISTS needs the CREATE privilege even when the table is there.
         found = f"table_schema = DATABASE() AND table_name = '{TABLE}'"
@@ -92,10 +71,17 @@ class MySql(Backend):
             self._ask("1", f"CREATE TABLE IF NOT EXISTS {TABLE} ({columns});")
 
     def acquire(self, wait: bool) -> bool:
-        answer = self._ask(f"GET_LOCK('{self.key}', {int(wait)})")
+        answer = self._ask_primary(f"GET_LOCK('{self.key}', {int(wait)})")
         if answer not in ("0", "1"):
             raise exits.Failure("GET_LOCK failed: the statement was killed, or is not supported")
         return answer == "1"
+
+    def claim(self, pid: int) -> None:
+        self._ask(f"GET_LOCK('{self._claim_key(pid)}', 0)")
+
+    def is_claimed_by(self, pid: int) -> bool:
+        holder = f"IS_USED_LOCK('{self.key}')"
+        return self._ask(f"IS_USED_LOCK('{self._claim_key(pid)}') = {holder}") == "1"
 
     def holder(self) -> str:
         connection = self._ask(f"IS_USED_LOCK('{self.key}')")
@@ -106,7 +92,7 @@ class MySql(Backend):
         return f"{account} (connection {connection})" if account else f"connection {connection}"
 
     def is_held(self) -> bool:
-        return self._ask(f"IS_USED_LOCK('{self.key}') = CONNECTION_ID()") == "1"
+        return self._ask_primary(f"IS_USED_LOCK('{self.key}') = CONNECTION_ID()") == "1"
 
     def start_run(self) -> float | None:
         age = self._ask(
@@ -127,35 +113,13 @@ class MySql(Backend):
             self._client.close()
 
 
-@cache
-def _read_defaults_file(path: str) -> bytes:
-    """Once only: to a second session, `<(...)` would be empty, and so name the default server."""
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError as error:
-        raise exits.cannot("read --defaults-file", path, error) from None
-
-
-def _include_usual_files() -> bytes:
-    """Those that the client would have read by itself."""
-    home = os.environ.get("MARIADB_HOME") or os.environ.get("MYSQL_HOME")
-    places = ["/etc", "/etc/mysql", *([home] if home else [])]
-    paths = [*(f"{place}/my.cnf" for place in places), os.path.expanduser("~/.my.cnf")]
-    return os.fsencode("".join(f"!include {path}\n" for path in paths if os.access(path, os.R_OK)))
-
-
-def _connection_options(server: url.Url) -> list[str]:
-    if "," in server.address:
-        raise url.malformed("MySQL's locks are not shared between servers, so name only one")
-    host, port = url.host_and_port(server.address)
-    given = {"user": server.user, "host": host, "port": port, "database": server.path}
-    # For "localhost" the client would otherwise ignore the port and use its socket.
-    if port or host not in ("", "localhost"):
-        given["protocol"] = "TCP"
-    for name, value in url.parameters(server):
-        if name != "socket":
-            raise url.malformed("only ?socket=PATH is known; put other settings in an option file")
-        # A host from an option file would make the client refuse the socket.
-        given |= {"host": "localhost", "socket": value, "protocol": "SOCKET"}
-    return [*_PLAIN_DIALOGUE, *(f"--{name}={value}" for name, value in given.items() if value)]
+def _check_role(variables: dict[str, str]) -> None:
+    if variables.get("wsrep_on", "OFF") not in _OFF:
+        raise exits.Failure("it is a Galera node, where GET_LOCK excludes no other node")
+    for name in "read_only", "innodb_read_only":
+        if variables.get(name, "OFF") not in _OFF:
+            raise exits.Failure(f"it is read-only, like a replica; name the primary ({name} is on)")
+    if variables.get(_GROUP) and variables.get(_SINGLE_PRIMARY) in _OFF:
+        raise exits.Failure(
+            "it is in multi-primary Group Replication, where GET_LOCK excludes no other member"
+        )

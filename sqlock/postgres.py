@@ -43,13 +43,10 @@ class Postgres(Backend):
         self._client: Psql | None = None
         self._account_is_read_only = False
         self._started = 0
-        # The key's first 64 bits, as a signed number and as pg_locks shows them.
-        self._number = f"'{int.from_bytes(bytes.fromhex(key[:16]), signed=True)}'::bigint"
-        self._granted = (
-            f"classid = {int(key[:8], 16)} AND objid = {int(key[8:16], 16)}"
-            " AND locktype = 'advisory' AND objsubid = 1 AND granted"
-            " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-        )
+        self._server = server
+        self._recorder: Postgres | None = None
+        self._number = _number(key)
+        self._granted = _granted(key)
 
     def _ask(self, expression: str, first: str = "") -> str:
         assert self._client
@@ -109,6 +106,13 @@ class Postgres(Backend):
             raise exits.Failure(objection)
         return True
 
+    def claim(self, pid: int) -> None:
+        self._ask(f"pg_try_advisory_xact_lock({_number(self._claim_key(pid))})")
+
+    def is_claimed_by(self, pid: int) -> bool:
+        claim = _granted(self._claim_key(pid))
+        return self._ask(f"EXISTS (SELECT FROM pg_locks WHERE {claim})") == "t"
+
     def holder(self) -> str:
         address = "coalesce(host(client_addr), '') || ' (pid ' || pid || ', ' || application_name"
         sessions = f"pg_locks JOIN pg_stat_activity USING (pid) WHERE {self._granted}"
@@ -137,12 +141,38 @@ class Postgres(Backend):
             ON CONFLICT (name) DO UPDATE SET started_us = excluded.started_us;""",
         )
 
+    def record_start(self) -> None:
+        # To commit in this session would free the lock.
+        self._recorder = recorder = Postgres(self.key, self.lease, self._server)
+        recorder.connect(with_history=False)
+        recorder._started = self._started
+        recorder._run("BEGIN ISOLATION LEVEL READ COMMITTED;")
+        recorder.record_success()
+        recorder.release()
+        recorder.close()
+
     def release(self) -> None:
         self._run("COMMIT;")
 
     def close(self) -> None:
         if self._client:
             self._client.close()
+        if self._recorder:
+            self._recorder.close()
+
+
+def _number(key: str) -> str:
+    """The key's first 64 bits, signed."""
+    return f"'{int.from_bytes(bytes.fromhex(key[:16]), signed=True)}'::bigint"
+
+
+def _granted(key: str) -> str:
+    """The condition for that lock's row in pg_locks."""
+    return (
+        f"classid = {int(key[:8], 16)} AND objid = {int(key[8:16], 16)}"
+        " AND locktype = 'advisory' AND objsubid = 1 AND granted"
+        " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+    )
 
 
 def _connection(server: url.Url) -> tuple[str, dict[str, str]]:

@@ -24,6 +24,7 @@ class Settings:
         self.connect_timeout = arguments.get("--connect-timeout", durations.parse_positive, 10.0)
         self.hold = arguments.get("--hold", durations.parse, 0.0 if self.gate.waits else 1.0)
         self.interval = arguments.get("--interval", durations.parse, 0.0)
+        self.counts_failed = arguments.has("--count-failed")
         self.lease = arguments.get("--lease", parse_lease, 60.0)
         self.grace = min(arguments.get("--grace", durations.parse, 10.0), self.lease / 3)
         self.foreground = arguments.has("--foreground")
@@ -32,6 +33,8 @@ class Settings:
         self.key = keys.of_label(label) if label else keys.of_fields(self.command)
         if "://" in self.command[0]:
             raise Failure("the command looks like a URL; name the server with --url")
+        if self.counts_failed and not arguments.has("--interval"):
+            raise Failure("--count-failed needs --interval")
         if self.defaults_file and self.server.scheme not in ("mysql", "mariadb"):
             raise Failure("--defaults-file is for mysql:// and mariadb:// only")
         if arguments.has("--lease") and self.server.scheme == "file":

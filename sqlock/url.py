@@ -46,7 +46,7 @@ def parse(text: str) -> Url:
             raise malformed("file:// takes an absolute path, as in file:///shared/locks")
         return Url(scheme, path=decode(path))
     # People paste passwords unescaped, so they may hold any of @ : / ? #.
-    rest, *query = re.split(r"\?(?=\w+=)", rest, maxsplit=1)
+    rest, *query = re.split(r"\?(?=\w+=|[\w.-]+=[^@]*$)", rest, maxsplit=1)
     if ":" in rest and "@" in "".join(query):
         # Taken for parameters, the end of a password would reach psql's arguments and messages.
         raise malformed("write ? in a password as %3F, and @ in a parameter as %40")

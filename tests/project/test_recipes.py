@@ -296,6 +296,8 @@ def test_a_nightly_job_on_five_hosts(recipe, lock_server, spawn):
     assert times_run() == 1
 
     lock_server.sql(f"UPDATE sqlock_runs SET started_us = started_us - {24 * HOUR * 10**6}")
+    stand_in("import.sh", "echo >>runs; exit 3")
+    assert run(*job).returncode == 3
     assert outcome(run(*job)) == SILENT_SUCCESS
     assert times_run() == 2
 

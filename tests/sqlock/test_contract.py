@@ -43,6 +43,38 @@ def test_the_lock_is_free_however_the_command_ends():
     assert_runs()
 
 
+def test_waiting_inside_the_same_lock_is_refused():
+    between = "retry", "-n1", "sh", "-c", '"$@"; exit', "sh"
+    result = sqlock(*between, *SQLOCK, "-w", "-E9", "echo", "ran")
+    assert (result.returncode, result.stdout) == (9, "")
+    assert "an ancestor of this process: waiting would deadlock" in result.stderr
+
+
+def test_the_same_label_elsewhere_is_no_ancestors_lock(spawn):
+    holder = Holder(spawn)
+    outer = *SQLOCK, "-u", f"file://{os.getcwd()}/other"
+    waiter = spawn(*outer, *SQLOCK, "-wv", "echo", "ran", bufsize=0)
+    assert waiter.stderr.readline().startswith(b"sqlock: waiting")
+    holder.release()
+    assert finish(waiter).stdout == "ran\n"
+
+
+def test_count_failed_counts_a_failure():
+    assert sqlock("-i1h", "--count-failed", "false").returncode == 1
+    assert "ago; the next may start in " in assert_busy("-i1h", "--count-failed")
+    assert_runs("-i1ms", "--count-failed")
+
+
+def test_count_failed_counts_a_run_whose_host_dies(spawn):
+    holder = Holder(spawn, "-i1h", "--count-failed")
+    assert_busy()
+    for pid in holder.keeper, holder.process.pid:
+        os.kill(pid, signal.SIGKILL)
+    touch("go")
+    assert_runs("-w")
+    assert "run that started" in assert_busy("-i1h")
+
+
 def test_each_mode_when_busy(spawn):
     holder = Holder(spawn)
     assert "another session" not in assert_busy()
