@@ -101,7 +101,7 @@ class Directory(Backend):
         """The record of the holder names it already."""
 
     def is_claimed_by(self, pid: int) -> bool:
-        if self.holder() != _describe(pid):
+        if self._read_holder() != _describe(pid):
             return False
         # Containers may share a host name and a pid, so find the keeper too.
         children = (each.pid for each in processes.living() if each.parent == pid)
@@ -110,6 +110,14 @@ class Directory(Backend):
         return False
 
     def holder(self) -> str:
+        text = self._read_holder()
+        pid = text.rpartition(" ")[2].removesuffix(")")
+        if pid.isdecimal() and text == _describe(int(pid)):
+            # On this host we can tell if sqlock was KILLed, and name its keeper instead.
+            return _describe(holders.live_holder(int(pid), str(self._path)))
+        return text
+
+    def _read_holder(self) -> str:
         records = []
         for path in shared_files.names(self._path.with_suffix(".holder")):
             with suppress(OSError):
