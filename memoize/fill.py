@@ -4,7 +4,7 @@ from common.cli import exits
 from common.process import loop
 from common.streams import output
 from common.streams.pump import Sink
-from memoize.cache import Draft
+from memoize.draft import Draft
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

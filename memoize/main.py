@@ -1,21 +1,21 @@
 """memoize: cache a command's stdout."""
 
 import os
+import stat
 
 from common import program
 from common.cli import durations, exits
 from common.cli.options import FOREGROUND, Arguments, Option
 from common.cli.tool import Tool
 from common.process import loop
-from common.process.child import Child
-from common.process.executable import CannotStart
-from common.process.launch import Command
 from common.state import directories, keys
 from common.streams import output
-from common.streams.capture import Capture
 from memoize import cache
-from memoize.fill import Fill
-from memoize.stdin import Watch, digest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from memoize.draft import Draft
+    from memoize.stdin import Watch
 
 OPTIONS = (
     Option("-t --ttl", "DUR", env="MEMOIZE_TTL"),
@@ -74,7 +74,9 @@ class Settings:
 
 
 def cache_directory(settings: Settings) -> str:
-    directory = directories.directory("memoize", settings.directory)
+    directory = directories.despite_removal(
+        lambda: directories.directory("memoize", settings.directory)
+    )
     return f"{directory}/{keys.of_label(settings.label)}" if settings.label else directory
 
 
@@ -99,10 +101,13 @@ def version_of(path: str) -> str:
     return f"{status.st_mtime_ns} {status.st_size}"
 
 
-def entry_path(settings: Settings, stdin_digest: str) -> str:
+def entry_name(settings: Settings, stdin_digest: str) -> str:
+    return "" if settings.file else settings.name or key(settings, stdin_digest)
+
+
+def entry_path(settings: Settings, name: str) -> str:
     if settings.file:
         return os.path.realpath(settings.file)
-    name = settings.name or key(settings, stdin_digest)
     return f"{cache_directory(settings)}/{name}{cache.SUFFIX}"
 
 
@@ -123,12 +128,26 @@ def serve_hit(settings: Settings, entry: cache.Entry) -> int:
     return serve(entry)
 
 
+def watch_stdin() -> "Watch | None":
+    if stat.S_ISCHR(os.fstat(0).st_mode):
+        return None  # A terminal or /dev/null shows no sign of being read.
+    from memoize.stdin import Watch
+
+    return Watch()
+
+
 def run_and_fill(
-    settings: Settings, draft: cache.Draft, stdin: int | None, old: cache.Entry | None
+    settings: Settings, draft: "Draft", stdin: int | None, old: cache.Entry | None
 ) -> int:
+    from common.process.child import Child
+    from common.process.executable import CannotStart
+    from common.process.launch import Command
+    from common.streams.capture import Capture
+    from memoize.fill import Fill
+
     for name in [name for name in os.environb if name.startswith(b"MEMOIZE_")]:
         del os.environb[name]
-    watch = None if settings.stdin else Watch()
+    watch = None if settings.stdin else watch_stdin()
     fill = Fill(draft, streaming=not settings.buffer)
     try:
         command = Command(settings.command, settings.foreground)
@@ -183,8 +202,11 @@ def memoize(arguments: Arguments) -> int:
             return 0
     stdin_digest, stdin = "", None
     if settings.stdin:
+        from memoize.stdin import digest
+
         stdin_digest, stdin = digest()
-    path = entry_path(settings, stdin_digest)
+    name = entry_name(settings, stdin_digest)
+    path = entry_path(settings, name)
     old = usable_entry(settings, path)
     if settings.mode == "--forget":
         cache.forget(path)
@@ -194,10 +216,14 @@ def memoize(arguments: Arguments) -> int:
     if settings.mode == "--cache-only":
         raise exits.Failure("cache is not found")
 
-    draft = cache.Draft(path, user_named=bool(settings.name and not settings.file))
+    from memoize.draft import Draft
+
+    draft = Draft(
+        lambda: entry_path(settings, name), user_named=bool(settings.name and not settings.file)
+    )
     try:
         # One that was committed while we waited is the answer, however short our TTL.
-        new = usable_entry(settings, path)
+        new = usable_entry(settings, draft.entry_path)
         if new and not (old and old.inode == new.inode) and settings.mode != "--refresh":
             draft.release()
             return serve_hit(settings, new)

@@ -47,7 +47,11 @@ def _is_due(path: str, older_than: float | None) -> bool:
 
 
 def _remove_if_abandoned(path: str) -> None:
-    descriptor = directories.open_file(path, os.O_RDONLY, 0o600)
+    try:
+        # NFS locks only files open for writing.
+        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except (FileNotFoundError, PermissionError):
+        return  # It has been committed, or is another user's.
     if locks.try_lock(descriptor) and locks.is_at(descriptor, path):
         directories.remove(path)
     os.close(descriptor)

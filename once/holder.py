@@ -12,7 +12,9 @@ _LONGEST_RECORD = 32
 
 def record(lock: str) -> None:
     try:
-        descriptor = directories.open_file(lock + _SUFFIX, os.O_WRONLY | os.O_TRUNC)
+        forget(lock)  # One that was left behind may be another user's.
+        descriptor = directories.open_shared(lock + _SUFFIX)
+        directories.set_in_use(descriptor, True)
         with open(descriptor, "wb", buffering=0) as file:
             file.write(b"%d\n" % os.getpid())
     except (OSError, exits.Failure):

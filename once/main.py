@@ -6,12 +6,11 @@ from common import program
 from common.cli import durations, exits
 from common.cli.options import FOREGROUND, Arguments, Option, whole_number
 from common.cli.tool import Tool
-from common.process import descriptors, loop
 from common.process.guard import GuardedChild
 from common.process.launch import Command
-from common.state import directories, gates, keys, locks
+from common.state import directories, gates, keys
 from once import holder
-from once.slot import Slot
+from once.slot import Directory, Slot, take_free
 
 OPTIONS = (
     *gates.OPTIONS,
@@ -22,7 +21,6 @@ OPTIONS = (
 )
 # A waiter keeps each slot's file open.
 MOST_JOBS = 1000
-SURVIVOR_RECHECK = 1.0
 
 
 class Settings:
@@ -42,62 +40,26 @@ def find_slots(settings: Settings) -> list[Slot]:
         key = keys.of_label(label)
     else:
         key = keys.of_fields([keys.working_directory(), *settings.command.words])
-    directory = directories.directory("once", settings.directory)
-    descriptor = directories.open_directory(directory)
-    return [
-        Slot(descriptor, path) for path in directories.numbered(f"{directory}/{key}", settings.jobs)
-    ]
+    places = find_directories(settings.directory)
+    return [Slot(places, name) for name in directories.numbered(key, settings.jobs)]
 
 
-def take_free(slots: list[Slot]) -> Slot | None:
-    return next((slot for slot in slots if slot.try_take()), None)
-
-
-def held_by_ancestor(slot: Slot) -> bool:
-    from common.process import processes
-    from common.state import holders
-
-    if slot.survivor is not None:
-        return slot.survivor in processes.ancestors(os.getpid())
+def find_directories(chosen: str) -> list[Directory]:
+    """A login shell locks where cron does as well, which also outlasts a logout."""
+    usual = Directory(lambda: directories.directory("once", chosen))
+    if chosen or not directories.is_login_directory(os.path.dirname(usual.path)):
+        return [usual]
     try:
-        return holders.held_by_ancestor(slot.open())
-    finally:
-        os.close(slot.descriptor)
-
-
-def wait_for_slot(slots: list[Slot], gate: gates.Gate) -> Slot | None:
-    if len(slots) == 1:
-        return wait_at_front(slots, gate)
-    # Watching a slot takes a thread, so only the first in line watches them all.
-    line = locks.WaitQueue(directories.open_file(f"{slots[-1].path}.queue", os.O_RDONLY))
-    slot = None
-    while slot is None and gate.patience() != 0:
-        line.wait(gate.patience())
-        slot = take_free(slots) or (wait_at_front(slots, gate) if line.first else None)
-    line.leave()
-    return slot
-
-
-def wait_at_front(slots: list[Slot], gate: gates.Gate) -> Slot | None:
-    from common.process import processes
-
-    while True:
-        by_descriptor = {slot.open(): slot for slot in slots}
-        winner = locks.lock_any(list(by_descriptor), gate.patience())
-        if winner is None:
-            return None
-        slot = by_descriptor[winner]
-        if slot.confirm():
-            return slot
-        if (survivor := slot.survivor) is not None:
-            pause = loop.sooner(gate.patience(), SURVIVOR_RECHECK)
-            loop.call(processes.wait_for_exit, survivor, pause)
-        if (free := take_free(slots)) or gate.patience() == 0:
-            return free
+        crons = Directory(lambda: directories.tmp_directory("once"))
+    except exits.Failure as failure:
+        exits.log(str(failure))  # cron's once cannot run at all, so there is none to exclude.
+        return [usual]
+    is_linked = os.path.islink(usual.path) and os.path.realpath(usual.path) == crons.path
+    return [crons] if is_linked else [crons, usual]
 
 
 def turn_away(settings: Settings, slots: list[Slot]) -> int:
-    holders = [found for slot in slots if (found := holder.pid_and_age(slot.path))]
+    holders = [found for slot in slots if (found := holder.pid_and_age(slot.busy.path))]
     if not holders:
         return settings.gate.turn_away("lock held elsewhere")
     pid, age = max(holders, key=lambda found: found[1])
@@ -112,12 +74,14 @@ def once(arguments: Arguments) -> int:
     slots = find_slots(settings)
     slot = take_free(slots)
     if slot is None and settings.gate.waits:
-        if all(map(held_by_ancestor, slots)):
+        from once import waiting
+
+        if waiting.would_deadlock(slots):
             return settings.gate.refuse(
                 "lock held elsewhere, by an ancestor of this process: waiting would deadlock"
             )
         exits.log(f"waiting for {slots[0].path}")
-        slot = wait_for_slot(slots, settings.gate)
+        slot = waiting.wait_for_slot(slots, settings.gate)
     if slot is None:
         return turn_away(settings, slots)
     try:
@@ -125,7 +89,7 @@ def once(arguments: Arguments) -> int:
         child = GuardedChild(
             settings.command,
             keep=slot.descriptors(),
-            before_exec=lambda: descriptors.pass_on(slot.descriptor),
+            before_exec=slot.pass_on,
             take_over=slot.hold_during,
         )
         return child.finish().exit

@@ -1,10 +1,11 @@
-"""One lock file."""
+"""A slot: the right to run, held as a lock file in each state directory."""
 
 import fcntl
 import os
 import sys
 
 from common.cli import exits
+from common.process import descriptors
 from common.state import directories, keys, locks
 from once import holder
 
@@ -13,24 +14,79 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 
-class Slot:
-    def __init__(self, directory: int, path: str) -> None:
-        self.path = path
+class Directory:
+    """A state directory, kept open because each holder marks it with a record lock.
+
+    The mark keeps others out when a lock file is deleted, and waiters when the directory is.
+    """
+
+    def __init__(self, make: "Callable[[], str]") -> None:
+        self.path = directories.despite_removal(make)
+        self._make = make
+        # The last is the directory now; the others were removed while we waited.
+        self._descriptors: list[int] = []
+
+    @property
+    def descriptor(self) -> int:
+        return self._descriptors[-1]
+
+    def renew(self) -> None:
+        """Open the directory, after making it again if it has been removed."""
+        if self._descriptors and _is_directory_at(self.descriptor, self.path):
+            return
+        self._make()
+        self._descriptors.append(directories.open_directory(self.path))
+
+    def ended_with_login(self) -> bool:
+        parent = os.path.dirname(self.path)
+        return directories.is_login_directory(parent) and not os.path.isdir(parent)
+
+    def mark(self, byte: int, mode: int) -> None:
+        try:
+            fcntl.lockf(self.descriptor, mode, 1, byte)
+        except OSError:
+            return
+
+    def marked_by(self, byte: int) -> int | None:
+        """A directory takes only shared record locks, but Linux can name another that has ours."""
+        if sys.platform != "linux" or sys.maxsize < 2**32:
+            return None
+        for descriptor in self._descriptors:
+            # struct flock is type and whence, start, length, pid.
+            query = bytearray(32)
+            shorts, ints, longs = (memoryview(query).cast(size) for size in ("h", "i", "q"))
+            shorts[0], longs[1], longs[2] = fcntl.F_WRLCK, byte, 1
+            try:
+                query[:] = fcntl.fcntl(descriptor, fcntl.F_GETLK, bytes(query))
+            except OSError:
+                continue
+            if shorts[0] != fcntl.F_UNLCK:
+                return int(ints[6])
+        return None
+
+
+def _is_directory_at(descriptor: int, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError:
+        return False
+
+
+class LockFile:
+    def __init__(self, directory: Directory, name: str) -> None:
+        self.directory = directory
+        self.path = f"{directory.path}/{name}"
         self.descriptor = -1
         # The pid of a once that still holds a deleted predecessor of this file.
         self.survivor: int | None = None
-        self._directory = directory
-        self._byte = int(keys.of_label(os.path.basename(path))[:15], 16)
+        self._byte = int(keys.of_label(name)[:15], 16)
 
     def open(self) -> int:
-        if not os.path.lexists(self.path):
-            self._create()
-        # NFS locks only files open for writing; another user's file may not allow that.
-        writable = os.access(self.path, os.W_OK) or not os.path.lexists(self.path)
-        self.descriptor = directories.open_file(self.path, os.O_RDWR if writable else os.O_RDONLY)
+        self.descriptor = directories.despite_removal(self._open)
         return self.descriptor
 
     def try_take(self) -> bool:
+        self.survivor = None
         while locks.try_lock(self.open()):
             if self.confirm():
                 return True
@@ -43,25 +99,26 @@ class Slot:
         """Check that the file which we have locked is still the slot's. If not, unlock it."""
         self.survivor = None
         if locks.is_at(self.descriptor, self.path):
-            self.survivor = self._mark_directory()
+            directories.despite_removal(self.directory.renew)
+            self.mark()
+            self.survivor = self.directory.marked_by(self._byte)
             if self.survivor is None:
-                holder.record(self.path)
                 return True
-        self._let_go()
+        self.unlock()
         return False
 
-    def descriptors(self) -> list[int]:
-        return [self.descriptor, self._directory]
+    def mark(self) -> None:
+        self.directory.mark(self._byte, fcntl.LOCK_SH)
 
-    def hold_during(self, wait: "Callable[[], None]") -> None:
-        """In the guard of a KILLed once, whose mark on the directory died with it."""
-        self._lock_byte(fcntl.LOCK_SH)
-        wait()
-        self.release()
+    def unlock(self) -> None:
+        self.directory.mark(self._byte, fcntl.LOCK_UN)
+        locks.release(self.descriptor)
 
-    def release(self) -> None:
-        holder.forget(self.path)
-        self._let_go()
+    def _open(self) -> int:
+        self.directory.renew()
+        if not os.path.lexists(self.path):
+            self._create()
+        return directories.open_shared(self.path)
 
     def _create(self) -> None:
         """Create the lock file with an mtime of 0, which takes making it under another name.
@@ -70,36 +127,67 @@ class Slot:
         """
         draft = f"{self.path}.{os.getpid()}.new"
         try:
-            os.close(directories.open_file(draft, os.O_RDONLY))
+            os.close(directories.open_shared(draft))
             try:
-                os.utime(draft, (0, 0))
-                os.link(draft, self.path)
+                os.utime(draft, (0, 0), follow_symlinks=False)
+                os.link(draft, self.path, follow_symlinks=False)
             finally:
                 os.unlink(draft)
         except (OSError, exits.Failure):
             return  # Another was first, or else `open` will create it or say what is wrong.
 
-    def _let_go(self) -> None:
-        self._lock_byte(fcntl.LOCK_UN)
-        locks.release(self.descriptor)
 
-    def _lock_byte(self, mode: int) -> bool:
-        try:
-            fcntl.lockf(self._directory, mode, 1, self._byte)
-        except OSError:
-            return False
+class Slot:
+    """Its files are taken in order, all or none, so nobody waits while holding one."""
+
+    def __init__(self, places: list[Directory], name: str) -> None:
+        self.files = [LockFile(directory, name) for directory in places]
+        self.path = self.files[-1].path
+        self.held: list[LockFile] = []
+        # The file that kept us out last.
+        self.busy = self.files[0]
+
+    def try_take(self, first_is_held: bool = False) -> bool:
+        self.held = self.files[:1] if first_is_held else []
+        for file in self.files[len(self.held) :]:
+            try:
+                taken = file.try_take()
+            except exits.Failure:
+                if self.held and file.directory.ended_with_login():
+                    continue
+                raise
+            if not taken:
+                self.busy = file
+                while self.held:
+                    self.held.pop().unlock()
+                return False
+            self.held.append(file)
+        for file in self.held:
+            directories.set_in_use(file.descriptor, True)
+            holder.record(file.path)
         return True
 
-    def _mark_directory(self) -> int | None:
-        """Deleting a lock file must not let a second holder in, so each also marks the directory.
+    def pass_on(self) -> None:
+        """Let the command inherit the locks."""
+        for file in self.held:
+            descriptors.pass_on(file.descriptor)
 
-        A directory takes only shared record locks, but the kernel can name another that has ours.
-        """
-        if not self._lock_byte(fcntl.LOCK_SH) or sys.platform != "linux" or sys.maxsize < 2**32:
-            return None
-        # struct flock is type and whence, start, length, pid.
-        query = bytearray(32)
-        shorts, ints, longs = (memoryview(query).cast(size) for size in ("h", "i", "q"))
-        shorts[0], longs[1], longs[2] = fcntl.F_WRLCK, self._byte, 1
-        query[:] = fcntl.fcntl(self._directory, fcntl.F_GETLK, bytes(query))
-        return None if shorts[0] == fcntl.F_UNLCK else int(ints[6])
+    def descriptors(self) -> list[int]:
+        return [each for file in self.held for each in (file.descriptor, file.directory.descriptor)]
+
+    def hold_during(self, wait: "Callable[[], None]") -> None:
+        """In the guard of a KILLed once, whose marks on the directories died with it."""
+        for file in self.held:
+            file.mark()
+        wait()
+        self.release()
+
+    def release(self) -> None:
+        for file in reversed(self.held):
+            holder.forget(file.path)
+            directories.set_in_use(file.descriptor, False)
+            file.unlock()
+
+
+def take_free(slots: list[Slot]) -> Slot | None:
+    return next((slot for slot in slots if slot.try_take()), None)

@@ -22,6 +22,8 @@ OPTIONS = (
 # The directory's lock is held for microseconds, but on an overloaded machine hundreds may queue
 # for it. Only a holder that was suspended should outlast this.
 LOCK_PATIENCE = 120.0
+# A stamp that matters for longer than this is kept from the cleaners of /tmp.
+LONG_INTERVAL = 3600.0
 
 
 class Settings:
@@ -33,8 +35,10 @@ class Settings:
         self.command = Command.given(arguments)
 
 
-def stamp(path: str) -> None:
-    descriptor = directories.open_file(path, os.O_RDONLY)
+def stamp(path: str, lasting: bool = False) -> None:
+    descriptor = directories.open_shared(path)
+    if lasting:
+        directories.set_in_use(descriptor, True)
     now = time.time_ns()
     try:
         try:
@@ -58,14 +62,17 @@ def age(path: str) -> float:
     return max(seconds, 0)
 
 
-def claim(settings: Settings, path: str) -> float:
+def first_stamp(settings: Settings, key: str) -> str:
+    return f"{directories.directory('ratelimit', settings.directory)}/{key}"
+
+
+def claim(settings: Settings, key: str) -> float:
     """Stamp the oldest slot and return 0, or return how long it still has to cool down."""
-    return directories.work_in(
-        "ratelimit", settings.directory, lambda directory: claim_in(directory, settings, path)
-    )
+    return directories.despite_removal(lambda: claim_at(settings, first_stamp(settings, key)))
 
 
-def claim_in(directory: str, settings: Settings, path: str) -> float:
+def claim_at(settings: Settings, path: str) -> float:
+    directory = os.path.dirname(path)
     lock = directories.open_directory(directory)
     patience = settings.gate.patience()
     if not locks.lock(lock, None if patience is None else max(patience, LOCK_PATIENCE)):
@@ -74,26 +81,26 @@ def claim_in(directory: str, settings: Settings, path: str) -> float:
         oldest, slot = max((age(slot), slot) for slot in directories.numbered(path, settings.count))
         if oldest < settings.interval:
             return settings.interval - oldest
-        stamp(slot)
+        stamp(slot, lasting=settings.interval > LONG_INTERVAL)
         return 0
     finally:
         locks.release(lock)
 
 
-def wait_for_slot(settings: Settings, path: str, cooldown: float) -> float:
+def wait_for_slot(settings: Settings, key: str, cooldown: float) -> float:
     """Wait for our turn and claim a slot. Returns 0, or the cooldown left when time ran out."""
-    queue = directories.work_in(
-        "ratelimit",
-        settings.directory,
-        lambda _: directories.open_file(f"{path}.queue", os.O_RDONLY),
+    queue = directories.despite_removal(
+        lambda: directories.open_shared(f"{first_stamp(settings, key)}.queue")
     )
     line = locks.WaitQueue(queue)
     while cooldown and (patience := settings.gate.patience()) != 0:
+        due = time.monotonic() + cooldown
         if line.first:
             loop.sleep(loop.sooner(patience, cooldown))
         else:
             line.wait(patience)
-        cooldown = claim(settings, path)
+        # A cooldown that we have seen holds even if its stamp has been removed since.
+        cooldown = loop.remaining(due) or claim(settings, key)
     line.leave()
     return cooldown
 
@@ -103,11 +110,10 @@ def ratelimit(arguments: Arguments) -> int:
     executable.find(settings.command.words[0])  # A typo must not spend the slot.
     label = settings.gate.label
     key = keys.of_label(label) if label else keys.of_fields(settings.command.words)
-    path = f"{directories.directory('ratelimit', settings.directory)}/{key}"
-    cooldown = claim(settings, path)
+    cooldown = claim(settings, key)
     if cooldown and settings.gate.waits:
         exits.log(f"waiting: cooldown {durations.show(cooldown)} remaining")
-        cooldown = wait_for_slot(settings, path, cooldown)
+        cooldown = wait_for_slot(settings, key, cooldown)
     if cooldown:
         return settings.gate.turn_away(f"cooldown {durations.show(cooldown)} remaining")
     return Child(settings.command).finish().exit

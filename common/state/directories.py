@@ -12,18 +12,47 @@ if TYPE_CHECKING:
 
     Result = TypeVar("Result")
 
+# A directory that is missing this often in a row cannot be made, as under a deleted parent.
+_MOST_ATTEMPTS = 100
+_CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK
+
 
 def directory(tool: str, chosen: str) -> str:
     """The tool's state directory, made if missing. `chosen` is from --dir or its variable."""
-    runtime = os.environ.get("XDG_RUNTIME_DIR")
     if chosen:
-        return make_directory(typed_path(chosen))
-    if runtime:
+        return make_directory(typed_path(chosen), for_owner=True)
+    if runtime := _runtime_directory():
         try:
             return make_directory(f"{runtime}/{tool}")
         except exits.Failure as failure:
-            cure = f"from XDG_RUNTIME_DIR; unset that, or set {tool.upper()}_DIR"
-            raise exits.Failure(f"{failure} ({cure})") from None
+            if not is_login_directory(runtime) or os.path.isdir(runtime):  # Else we logged out.
+                cure = f"from XDG_RUNTIME_DIR; unset that, or set {tool.upper()}_DIR"
+                raise exits.Failure(f"{failure} ({cure})") from None
+    return tmp_directory(tool)
+
+
+def _runtime_directory() -> str:
+    """$XDG_RUNTIME_DIR, unless su or sudo has left us another user's."""
+    path = os.environ.get("XDG_RUNTIME_DIR", "")
+    try:
+        status = os.stat(path)
+    except PermissionError:
+        return ""
+    except OSError:
+        parent, name = os.path.split(os.path.normpath(path))
+        foreign = parent == "/run/user" and name != str(os.geteuid())
+    else:
+        foreign = stat.S_ISDIR(status.st_mode) and status.st_uid != os.geteuid()
+    return "" if foreign else path
+
+
+def is_login_directory(path: str) -> bool:
+    """Whether it is the directory that systemd makes at our login and removes at our logout."""
+    return os.path.normpath(path) == f"/run/user/{os.geteuid()}"
+
+
+def tmp_directory(tool: str) -> str:
+    """The state directory of a run that has no other, as under cron."""
     path = f"/tmp/{tool}-{os.geteuid()}"
     if not os.path.lexists(path):
         make_directory(path)
@@ -44,14 +73,18 @@ def directory(tool: str, chosen: str) -> str:
     )
 
 
-def work_in(tool: str, chosen: str, work: "Callable[[str], Result]") -> "Result":
-    """Call `work` with the state directory, and once more if that is removed under it."""
-    try:
-        return work(directory(tool, chosen))
-    except exits.Failure as failure:
-        if not isinstance(failure.__context__, FileNotFoundError):
-            raise
-    return work(directory(tool, chosen))
+def despite_removal(work: "Callable[[], Result]") -> "Result":
+    """Call `work`, which makes a directory and uses it, again if that is removed under it."""
+    for _ in range(_MOST_ATTEMPTS - 1):
+        try:
+            return work()
+        except (exits.Failure, FileNotFoundError) as failure:
+            cause: BaseException | None = failure
+            while isinstance(cause, exits.Failure):
+                cause = cause.__context__
+            if not isinstance(cause, FileNotFoundError):
+                raise
+    return work()
 
 
 def typed_path(path: str) -> str:
@@ -63,12 +96,20 @@ def typed_path(path: str) -> str:
     return os.path.expanduser(path)
 
 
-def make_directory(path: str, mode: int = 0o700) -> str:
+def make_directory(path: str, mode: int = 0o700, *, for_owner: bool = False) -> str:
+    """With `for_owner`, what root makes inside a user's directory becomes that user's."""
     if not os.path.isdir(path):
         try:
-            os.makedirs(path, mode, exist_ok=True)
+            if for_owner and os.geteuid() == 0:
+                from common.state import owners
+
+                owners.make_directories(path, mode)
+            else:
+                os.makedirs(path, mode, exist_ok=True)
         except FileExistsError:
-            raise exits.Failure(f"not a directory: '{path}'") from None
+            if os.path.lexists(path) and not os.path.isdir(path):
+                os.lstat(path)  # If it was only removed meanwhile, say that instead.
+                raise exits.Failure(f"not a directory: '{path}'") from None
         except OSError as error:
             raise exits.cannot("create directory", path, error) from None
     return path
@@ -77,13 +118,69 @@ def make_directory(path: str, mode: int = 0o700) -> str:
 def open_file(path: str, flags: int, mode: int = 0o666) -> int:
     """Open or create a state file, without following a symlink or hanging on a FIFO."""
     try:
-        descriptor = os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+        descriptor = os.open(path, flags | os.O_CREAT | _CAREFULLY, mode)
     except OSError as error:
         raise exits.cannot("open state file", path, error) from None
+    return _regular(descriptor, path)
+
+
+def open_shared(path: str, mode: int = 0o666) -> int:
+    """Open or create a lock or a stamp, which every user of its directory needs.
+
+    NFS locks only files open for writing, but another user's file may allow only reading.
+    """
+    try:
+        while True:
+            try:
+                return _regular(_open_existing(path), path)
+            except FileNotFoundError:
+                if (descriptor := _create_shared(path, mode)) is not None:
+                    return descriptor
+    except OSError as error:
+        raise exits.cannot("open state file", path, error) from None
+
+
+def _open_existing(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDWR | _CAREFULLY)
+    except (FileNotFoundError, IsADirectoryError):
+        raise
+    except OSError:
+        return os.open(path, os.O_RDONLY | _CAREFULLY)
+
+
+def _create_shared(path: str, mode: int) -> int | None:
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+    except FileExistsError:
+        return None
+    if os.geteuid() == 0:
+        parent = os.stat(os.path.dirname(path))
+        if parent.st_uid or parent.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            from common.state import owners
+
+            owners.share_file(descriptor, parent, mode)
+    return descriptor
+
+
+def _regular(descriptor: int, path: str) -> int:
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise exits.Failure(f"state file is not a regular file: '{path}'")
     return descriptor
+
+
+def set_in_use(descriptor: int, in_use: bool) -> None:
+    """Set or clear the sticky bit, which keeps systemd-tmpfiles from a file and so its directory.
+
+    A flock on the directory would too, but would stall a ratelimit or an nq that shares it.
+    """
+    try:
+        mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
+        if bool(mode & stat.S_ISVTX) != in_use:
+            os.fchmod(descriptor, mode ^ stat.S_ISVTX)
+    except OSError:
+        return  # It is another user's, or this system keeps the bit for directories.
 
 
 def open_directory(path: str) -> int:

@@ -1,0 +1,79 @@
+"""Waiting for a slot, when none was free."""
+
+import os
+
+from common.cli import exits
+from common.process import loop, processes
+from common.state import directories, gates, holders, locks
+from once.slot import LockFile, Slot, take_free
+
+SURVIVOR_RECHECK = 1.0
+
+
+def would_deadlock(slots: list[Slot]) -> bool:
+    return all(any(map(_held_by_ancestor, slot.files)) for slot in slots)
+
+
+def _held_by_ancestor(file: LockFile) -> bool:
+    if file.survivor is not None:
+        return file.survivor in processes.ancestors(os.getpid())
+    try:
+        descriptor = os.open(file.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        return holders.held_by_ancestor(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def wait_for_slot(slots: list[Slot], gate: gates.Gate) -> Slot | None:
+    if len(slots) == 1:
+        return _wait_at_front(slots, gate)
+    # Watching a slot takes a thread, so only the first in line watches them all.
+    line = locks.WaitQueue(directories.despite_removal(lambda: _open_queue(slots[-1].files[0])))
+    slot = None
+    while slot is None and gate.patience() != 0:
+        line.wait(gate.patience())
+        slot = take_free(slots) or (_wait_at_front(slots, gate) if line.first else None)
+    line.leave()
+    return slot
+
+
+def _open_queue(last: LockFile) -> int:
+    last.directory.renew()
+    return directories.open_shared(f"{last.path}.queue")
+
+
+def _wait_at_front(slots: list[Slot], gate: gates.Gate) -> Slot | None:
+    while True:
+        survivor = next(
+            (slot.busy.survivor for slot in slots if slot.busy.survivor is not None), None
+        )
+        if survivor is not None:
+            # Its slot's file is free, so waiting for that would be spinning.
+            loop.call(
+                processes.wait_for_exit, survivor, loop.sooner(gate.patience(), SURVIVOR_RECHECK)
+            )
+        else:
+            watched = {_open_busy(slot): slot for slot in slots}
+            winner = locks.lock_any(list(watched), gate.patience())
+            if winner is None:
+                return None
+            slot = watched[winner]
+            if slot.busy is not slot.files[0]:
+                slot.busy.unlock()
+            elif slot.busy.confirm() and slot.try_take(first_is_held=True):
+                return slot
+        if (free := take_free(slots)) or gate.patience() == 0:
+            return free
+
+
+def _open_busy(slot: Slot) -> int:
+    try:
+        return slot.busy.open()
+    except exits.Failure:
+        if not slot.busy.directory.ended_with_login():
+            raise
+    slot.busy = slot.files[0]
+    return slot.busy.open()
