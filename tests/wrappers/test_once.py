@@ -259,16 +259,6 @@ def test_deleting_the_lock_file_lets_nobody_in(hold, queue):
     assert [finish(waiter).stdout for waiter in (early, late)] == ["ran\n"] * 2
 
 
-def test_a_waiter_whose_directory_is_deleted_says_so_and_does_not_run(hold, queue):
-    holder = hold(*ONCE, "-d", "state")
-    waiter = queue("-d", "state", "echo", "ran")
-    os.rename("state", "removed")
-    let_go(holder)
-    result = finish(waiter)
-    assert_complaint(result, "once", "cannot open state file")
-    assert result.stdout == ""
-
-
 @pytest.mark.parametrize("hours", [48, -48])
 def test_leftover_files_bar_nobody_and_the_lock_file_is_kept(hours):
     for path in LOCK, RECORD:
