@@ -1,4 +1,9 @@
-"""The interface that every store implements. Each operation is atomic."""
+"""The interface that every store implements. Each operation is atomic.
+
+Besides its place in a queue, a line may have a lease or a delay, a count of expiries, and a report.
+A report is the JSON object in which a worker says how the line's last run went. To a store it is
+bytes with no tab or newline, and empty if there is none.
+"""
 
 from abc import ABC, abstractmethod
 from asyncio import Future
@@ -9,6 +14,9 @@ Lines = list[bytes]
 Result = int | Lines
 # A store answers at once if it can, as a future costs a turn of the event loop.
 Outcome = Result | Future[Result]
+
+# The lines that are delayed for the queue NAME wait in NAME.delayed.
+RUNNING, DELAYED, DONE, FAILED = b".running", b".delayed", b".done", b".failed"
 
 
 class Unavailable(Exception):
@@ -22,10 +30,33 @@ class Lease(NamedTuple):
     # After this many expiries the line goes to the queue `dead` instead; 0 means never.
     tries: int = 0
     dead: bytes = b""
+    # The token by which the client that takes the lease shows that it is still its own.
+    holder: bytes = b""
+
+
+class Placement(NamedTuple):
+    """Where `add` puts lines."""
+
+    # In front of the queue's lines, in the order given. One that it holds already moves there.
+    first: bool = False
+    # Keep them in NAME.delayed for this many seconds, and then add them to the end of NAME.
+    delay: float = 0
+    # Leave out those that are in NAME.running, NAME.delayed, NAME.done or NAME.failed.
+    only_new: bool = False
+
+
+AT_THE_END = Placement()
 
 
 class Take(NamedTuple):
-    """A request to remove lines from `source` and, if there is a `target`, add them to that."""
+    """A request to remove lines from `source` and, if there is a `target`, add them to that.
+
+    - With a `lease`, lines that have a lease in another queue `target` are passed over.
+    - A line keeps its report if it gets a lease or a delay, or leaves a lease. Otherwise it starts
+      afresh.
+    - A line leased from NAME that arrives in NAME.done or NAME.failed, by a take or by its last
+      expiry, leaves the other of those two.
+    """
 
     source: bytes
     target: bytes | None = None
@@ -33,6 +64,14 @@ class Take(NamedTuple):
     most: int | None = None
     lease: Lease | None = None
     among: Lines | None = None
+    # Take only lines that are leased to this holder; if empty, only lines that have no lease.
+    holder: bytes | None = None
+    # As in Placement. It excludes `lease`.
+    delay: float = 0
+    # The report that the lines get in `target`.
+    report: bytes | None = None
+    # Return each line behind its report and a tab.
+    with_reports: bool = False
 
 
 class Wait(NamedTuple):
@@ -51,6 +90,10 @@ class Store(ABC):
     async def close(self) -> None:  # noqa: B027
         """Release the store's resources. No operation is called after this."""
 
+    def memory_used(self) -> int:
+        """About how many bytes of this process's memory the queues take."""
+        return 0
+
     @abstractmethod
     def sizes(self) -> Outcome:
         """Return a line `name count` for each queue, sorted by name."""
@@ -60,19 +103,21 @@ class Store(ABC):
         """Remove every queue, and return the number of lines removed."""
 
     @abstractmethod
-    def lines(self, name: bytes, among: Lines | None) -> Outcome:
+    def lines(
+        self, name: bytes, among: Lines | None, most: int | None = None, with_reports: bool = False
+    ) -> Outcome:
         """Return all the queue's lines, or those of `among` that it holds, in `among`'s order."""
 
     @abstractmethod
-    def add(self, name: bytes, lines: Lines) -> Outcome:
-        """Append the lines that the queue does not hold yet, and return how many those were."""
+    def add(self, name: bytes, lines: Lines, placement: Placement = AT_THE_END) -> Outcome:
+        """Add the lines that the queue does not hold yet, and return how many those were."""
 
     @abstractmethod
     def replace(self, name: bytes, lines: Lines) -> Outcome:
         """Replace the queue's contents with these lines, and return its new size."""
 
     @abstractmethod
-    def remove(self, name: bytes, among: Lines | None) -> Outcome:
+    def remove(self, name: bytes, among: Lines | None, holder: bytes | None = None) -> Outcome:
         """Remove all the queue's lines, or those in `among`, and return how many were removed."""
 
     @abstractmethod
@@ -80,8 +125,15 @@ class Store(ABC):
         """Shift or move lines, and return them. With `wait`, wait for one if there is none."""
 
     @abstractmethod
-    def touch(self, name: bytes, lines: Lines, seconds: float) -> Outcome:
+    def touch(
+        self, name: bytes, lines: Lines, seconds: float, holder: bytes | None = None
+    ) -> Outcome:
         """Make these lines' leases expire `seconds` from now. Return the lines that had one."""
+
+
+def memory_for(count: int, size: int) -> int:
+    """About how many bytes it takes to keep that many lines, of that total size, in memory."""
+    return count * 170 + size
 
 
 def size_lines(sizes: dict[bytes, int]) -> Lines:

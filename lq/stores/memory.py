@@ -7,7 +7,17 @@ from collections import OrderedDict
 
 from common.cli import exits
 from lq.stores import queues
-from lq.stores.base import Lines, Outcome, Result, Store, Take, Wait, size_lines
+from lq.stores.base import (
+    AT_THE_END,
+    Lines,
+    Outcome,
+    Placement,
+    Result,
+    Store,
+    Take,
+    Wait,
+    size_lines,
+)
 
 # After this many expiries in a row, the event loop gets a turn to serve clients.
 _EXPIRIES_AT_ONCE = 5000
@@ -38,10 +48,12 @@ class MemoryStore(Store):
     def clear(self) -> Outcome:
         return self.answer(sum(map(self.queues.drop, list(self.queues.by_name))))
 
-    def lines(self, name: bytes, among: Lines | None) -> Outcome:
+    def lines(
+        self, name: bytes, among: Lines | None, most: int | None = None, with_reports: bool = False
+    ) -> Outcome:
         return self.answer(self.queues.present(name, among))
 
-    def add(self, name: bytes, lines: Lines) -> Outcome:
+    def add(self, name: bytes, lines: Lines, placement: Placement = AT_THE_END) -> Outcome:
         added = self.queues.add(name, lines)
         self.serve_waiters(name)
         return self.answer(added)
@@ -50,7 +62,7 @@ class MemoryStore(Store):
         self.queues.drop(name)
         return self.add(name, lines)
 
-    def remove(self, name: bytes, among: Lines | None) -> Outcome:
+    def remove(self, name: bytes, among: Lines | None, holder: bytes | None = None) -> Outcome:
         if among is None:
             return self.answer(self.queues.drop(name))
         lines = self.queues.present(name, among)
@@ -65,7 +77,9 @@ class MemoryStore(Store):
             self.serve_waiters(take.target)
         return self.answer(lines)
 
-    def touch(self, name: bytes, lines: Lines, seconds: float) -> Outcome:
+    def touch(
+        self, name: bytes, lines: Lines, seconds: float, holder: bytes | None = None
+    ) -> Outcome:
         renewed = self.queues.touch(name, lines, seconds)
         self.schedule_expiry()
         return self.answer(renewed)

@@ -111,7 +111,7 @@ class Queues:
         return removed
 
     def take(self, take: Take) -> Lines:
-        source, target, most, lease, among = take
+        source, target, most, lease, among = take[:5]
         if among is None:
             lines = list(islice(self.by_name.get(source, ()), most or 1))
         else:

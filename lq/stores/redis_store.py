@@ -8,7 +8,18 @@ from contextlib import suppress
 from itertools import count
 
 from common.cli import exits
-from lq.stores.base import Lines, Outcome, Result, Store, Take, Unavailable, Wait, size_lines
+from lq.stores.base import (
+    AT_THE_END,
+    Lines,
+    Outcome,
+    Placement,
+    Result,
+    Store,
+    Take,
+    Unavailable,
+    Wait,
+    size_lines,
+)
 from lq.stores.redis_client import Misconfigured, RedisClient
 
 # Seconds between a waiter's own checks for a line, in case its notification was lost.
@@ -74,19 +85,23 @@ class RedisStore(Store):
     def clear(self) -> Outcome:
         return self._run("clear")
 
-    def lines(self, name: bytes, among: Lines | None) -> Outcome:
+    def lines(
+        self, name: bytes, among: Lines | None, most: int | None = None, with_reports: bool = False
+    ) -> Outcome:
         return self._run("lines", name, _pack(among))
 
-    def add(self, name: bytes, lines: Lines) -> Outcome:
+    def add(self, name: bytes, lines: Lines, placement: Placement = AT_THE_END) -> Outcome:
         return self._run("add", name, _pack(lines))
 
     def replace(self, name: bytes, lines: Lines) -> Outcome:
         return self._run("replace", name, _pack(lines))
 
-    def remove(self, name: bytes, among: Lines | None) -> Outcome:
+    def remove(self, name: bytes, among: Lines | None, holder: bytes | None = None) -> Outcome:
         return self._run("remove", name, _pack(among))
 
-    def touch(self, name: bytes, lines: Lines, seconds: float) -> Outcome:
+    def touch(
+        self, name: bytes, lines: Lines, seconds: float, holder: bytes | None = None
+    ) -> Outcome:
         return self._run("touch", name, _pack(lines), seconds * 1000)
 
     def take(self, take: Take, wait: Wait | None = None) -> Outcome:
