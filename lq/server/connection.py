@@ -40,6 +40,8 @@ class Connection(asyncio.BufferedProtocol):
         self._lines_in_flight = 0
         self._is_congested = False
         self._wait: Wait | None = None
+        # The token of the lease that the current request asks for, if it asks for one.
+        self._holder = b""
         self._is_closing = False
         self._accepts_requests = True
         self._if_unfinished = _CUT_OFF
@@ -150,7 +152,8 @@ class Connection(asyncio.BufferedProtocol):
         wait = None
         if route.wait and self._accepts_requests:
             wait = Wait(Future(), partial(sockets.is_open, self._transport))
-        outcome = route.action(lines, wait)
+        self._holder = routes.new_holder() if route.grants_lease else b""
+        outcome = route.action(lines, wait, self._holder)
         if not isinstance(outcome, Future):
             self._reply(outcome)
             return
@@ -183,6 +186,8 @@ class Connection(asyncio.BufferedProtocol):
     def _reply(self, result: Result) -> None:
         if exits.is_verbose():
             self._log(result)
+        if not result:
+            self._holder = b""
         if isinstance(result, int):
             self._send(200, b"%d\n" % result)
         elif len(result) == 1:
@@ -200,7 +205,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _refuse(self, error: HttpError) -> None:
         text = f"{exits.printable(str(error))}\n" if str(error) else ""
-        self._upload = None
+        self._upload, self._holder = None, b""
         self._send(error.status, text.encode())
 
     def _refuse_unfinished(self, error: HttpError) -> None:
@@ -216,6 +221,8 @@ class Connection(asyncio.BufferedProtocol):
         head, keeps_alive = self._head, self._keeps_alive()
         start = reply_head(status, keeps_alive, head is not None and head.is_http_1_0)
         start %= len(body) if size is None else size
+        if self._holder:
+            start = b"%sLQ-Holder: %s\r\n\r\n" % (start[:-2], self._holder)
         self._transport.write(start if head and head.method == b"HEAD" else start + body)
         if size is None and not keeps_alive:
             self._close_gently()

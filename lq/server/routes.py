@@ -1,61 +1,34 @@
 """Maps a request's method, path and query to an operation on the store."""
 
-import difflib
 import os
 import re
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
-from urllib.parse import parse_qsl, unquote_to_bytes
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
 
 from common.cli import durations, exits
 from common.cli.options import whole_number
 from lq.server.http import Head, HttpError
+from lq.server.query import Query
 from lq.stores.base import Lease, Lines, Outcome, Store, Take, Wait
 
-Value = TypeVar("Value")
-Action = Callable[[Lines | None, Wait | None], Outcome]
+# Called with the body's lines or None if there is no body, the wait, and a new lease's holder.
+Action = Callable[[Lines | None, Wait | None, bytes], Outcome]
 
-PARAMETERS = ("wait", "n", "lease", "tries", "dead")
 _MOST = 2**31 - 1
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _ABSOLUTE_FORM = re.compile(rb"^https?://[^/?]*/?", re.IGNORECASE)
 
 
 class Route(NamedTuple):
-    """The store operation for a request, and how many seconds it may wait for a line."""
+    """The store operation for a request. Requests with the same headers share one route."""
 
-    # Called with the body's lines, or with None if the request has no body.
     action: Action
+    # How many seconds it may wait for a line.
     wait: float = 0
-
-
-class Query:
-    """A request's query parameters, which tracks those that the route has not read."""
-
-    def __init__(self, text: bytes) -> None:
-        pairs = parse_qsl(os.fsdecode(text), keep_blank_values=True, errors="surrogateescape")
-        self._unused: dict[str, str] = {}
-        for name, value in pairs:
-            if name in self._unused and name in PARAMETERS:
-                raise HttpError(400, f"{name} is given twice")
-            self._unused[name] = value
-
-    def get(self, name: str, convert: Callable[[str], Value]) -> Value | None:
-        if (text := self._unused.pop(name, None)) is None:
-            return None
-        try:
-            return convert(text)
-        except ValueError as error:
-            raise HttpError(400, f"invalid {name}: '{text}' ({error})") from None
-
-    def refuse_the_rest(self) -> None:
-        """Reject any unread parameter that is one of lq's, or looks like a misspelling of one."""
-        # Other names are ignored, as in the original LQ: a script may add one to defeat a cache.
-        for name in self._unused:
-            if name in PARAMETERS:
-                raise HttpError(400, f"{name} does not apply to this request")
-            if close := difflib.get_close_matches(name.lower(), PARAMETERS, cutoff=0.7):
-                raise HttpError(400, f"unknown parameter: {name} (did you mean {close[0]}?)")
+    grants_lease: bool = False
+    # Whether the body's lines stay in the store.
+    adds: bool = False
 
 
 def queue_name(name: bytes) -> bytes:
@@ -73,49 +46,98 @@ def find(store: Store, head: Head) -> Route:
     names = [queue_name(unquote_to_bytes(segment)) for segment in segments if segment]
     query = Query(query_text)
     route = _route(store, head, names, query)
+    if head.method == b"DELETE":
+        query.refuse(("line", "lines", "n"), "send the lines to delete as the body")
     query.refuse_the_rest()
     return route
 
 
 def _route(store: Store, head: Head, names: list[bytes], query: Query) -> Route:
-    # An explicitly empty body, as from `curl -XDELETE --data-binary "$unset"`, deletes no lines.
-    # Only a request with no body at all deletes every line.
-    absent: Lines | None = [] if b"content-type" in head.headers or head.length is None else None
     match head.method, *names:
         case (b"GET" | b"HEAD",):
-            return Route(lambda _lines, _: store.sizes())
+            return Route(lambda _lines, _wait, _holder: store.sizes())
         case (b"DELETE",):
-            return Route(lambda lines, _: _clear(store, lines if lines is not None else absent))
+            return _clear(store, head)
         case b"GET" | b"HEAD", name:
-            return Route(lambda lines, _: store.lines(name, lines))
+            return Route(lambda lines, _wait, _holder: store.lines(name, lines))
         case b"POST", name:
-            return Route(lambda lines, _: store.add(name, lines or []))
+            return Route(lambda lines, _wait, _holder: store.add(name, lines or []), adds=True)
         case b"PUT", name:
-            return Route(lambda lines, _: store.replace(name, lines or []))
+            return _replace(store, head, name)
         case b"DELETE", name:
-            return Route(lambda lines, _: store.remove(name, absent if lines is None else lines))
+            return _remove(store, head, name, query)
         case b"POST", name, b"shift":
             shift = Take(name, most=_count(query))
-            return Route(lambda _lines, wait: store.take(shift, wait), _wait(query))
+            return Route(lambda _lines, wait, _holder: store.take(shift, wait), _wait(query))
         case b"POST", source, b"to", target:
-            move = Take(source, target, _count(query), _lease(query))
-            return Route(lambda lines, wait: _move(store, move, lines, wait), _wait(query))
+            move = Take(source, target, _count(query), _lease(query), holder=_holder(query))
+            return _move(store, head, move, _wait(query))
         case b"POST", name, b"touch":
-            seconds = query.get("lease", durations.parse_positive)
-            if seconds is None:
-                raise HttpError(400, "touch needs ?lease=DUR")
-            return Route(lambda lines, _: store.touch(name, lines or [], seconds))
+            return _touch(store, name, query)
     raise HttpError(404)
 
 
-def _clear(store: Store, lines: Lines | None) -> Outcome:
-    if lines:
-        raise HttpError(400, "DELETE / takes no lines; is the queue's name missing?")
-    return store.clear() if lines is None else 0
+def _means_to_send_lines(head: Head) -> bool:
+    """Whether a body with no bytes is a list of no lines, as from `--data-binary "$unset"`."""
+    return b"content-type" in head.headers or head.length is None
 
 
-def _move(store: Store, move: Take, lines: Lines | None, wait: Wait | None) -> Outcome:
-    return store.take(move if lines is None else move._replace(among=lines), wait)
+def _clear(store: Store, head: Head) -> Route:
+    def clear(lines: Lines | None, _wait: Wait | None, _holder: bytes) -> Outcome:
+        if lines:
+            raise HttpError(400, "DELETE / takes no lines; is the queue's name missing?")
+        return store.clear() if lines is None and not _means_to_send_lines(head) else 0
+
+    return Route(clear)
+
+
+def _replace(store: Store, head: Head, name: bytes) -> Route:
+    if b"content-range" in head.headers:
+        raise HttpError(400, "a PUT replaces the whole queue, so it takes no Content-Range")
+    return Route(lambda lines, _wait, _holder: store.replace(name, lines or []), adds=True)
+
+
+def _remove(store: Store, head: Head, name: bytes, query: Query) -> Route:
+    holder = _holder(query)
+    absent: Lines | None = [] if _means_to_send_lines(head) else None
+    return Route(lambda lines, *_: store.remove(name, absent if lines is None else lines, holder))
+
+
+def _move(store: Store, head: Head, move: Take, seconds: float) -> Route:
+    unnamed = move
+    if _means_to_send_lines(head):
+        # This may be an acknowledgement whose line went missing, so it takes no leased line.
+        unnamed = move._replace(among=[]) if move.holder else move._replace(holder=b"")
+
+    def act(lines: Lines | None, wait: Wait | None, holder: bytes) -> Outcome:
+        take = unnamed if lines is None else move._replace(among=lines)
+        if take.lease:
+            take = take._replace(lease=take.lease._replace(holder=holder))
+        return store.take(take, wait)
+
+    return Route(act, seconds, grants_lease=move.lease is not None)
+
+
+def _touch(store: Store, name: bytes, query: Query) -> Route:
+    seconds, holder = query.get("lease", durations.parse_positive), _holder(query)
+    if seconds is None:
+        raise HttpError(400, "touch needs ?lease=DUR")
+    return Route(lambda lines, *_: store.touch(name, lines or [], seconds, holder))
+
+
+def new_holder() -> bytes:
+    return os.urandom(12).hex().encode()
+
+
+def _holder(query: Query) -> bytes | None:
+    return query.get("holder", _parse_holder)
+
+
+def _parse_holder(text: str) -> bytes:
+    # A token that was cut out of the headers by hand may keep its blank and its CR.
+    if not re.fullmatch(r"[-.~\w]+", token := text.strip(), re.ASCII):
+        raise ValueError("expected the LQ-Holder header of the reply that granted the lease")
+    return token.encode()
 
 
 def _count(query: Query) -> int | None:
