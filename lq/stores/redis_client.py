@@ -24,6 +24,10 @@ _DEFAULTS = {
     "socket_connect_timeout": 5,
     "socket_timeout": 30,
 }
+_SCRIPT = b"".join(
+    Path(__file__).with_name(f"redis_{part}.lua").read_bytes()
+    for part in ("writes", "waiters", "queues", "store")
+)
 _RESUBSCRIBE_PAUSE = 0.25
 _FAULTS = (exceptions.RedisError, OSError)
 
@@ -72,9 +76,7 @@ class RedisClient:
         self._prefix = prefix
         self._pool = _pool(url.strip())
         self._redis = Redis(connection_pool=self._pool)
-        self._script = self._redis.register_script(
-            Path(__file__).with_name("redis_store.lua").read_text()
-        )
+        self._script = self._redis.register_script(_SCRIPT)
 
     async def call(self, operation: str, *arguments: bytes | float) -> Any:
         """Run one operation of redis_store.lua and return its reply, or raise Unavailable."""

@@ -1,24 +1,7 @@
--- Every operation of the Redis store. Lines come and go as one string, a newline after each,
+-- Every operation of the Redis store. Lines come and go as one string, with newlines between them,
 -- which keeps a million of them clear of the limits on arguments and replies.
-local prefix, operation = ARGV[1], ARGV[2]
-local call = redis.call
-local FORMAT, BATCH, EXPIRIES_AT_ONCE = "1", 1000, 5000
--- A ticket identifies a waiting client. A live waiter renews it far more often than this.
-local TICKET_LIFETIME_MS = 60000
-
-local format = call("GET", prefix .. "format")
-if format and format ~= FORMAT then
-  return redis.error_reply("LQFORMAT the keys under " .. prefix .. " are of format " .. format ..
-    ", and this lq reads " .. FORMAT)
-end
-
-local clock = call("TIME")
-local now = clock[1] * 1000 + clock[2] / 1000
-local names, leases = prefix .. "queues", prefix .. "leases"
-
-local function queue_key(name) return prefix .. "queue:" .. name end
-local function states_key(name) return prefix .. "marks:" .. name end
-local function lease_member(name, line) return name .. "\n" .. line end
+-- Where lines are optional, "" is all of them; a list starts with a newline and has no repeats.
+-- Other optional text is "" for none, and otherwise starts with "=". A flag is "" if it is off.
 
 local function split(text)
   local lines, count = {}, 0
@@ -29,132 +12,52 @@ local function split(text)
   return lines
 end
 
+local function optional(text)
+  return text ~= "" and string.sub(text, 2) or nil
+end
+
 local function join(lines)
   return table.concat(lines, "\n")
 end
 
--- Wakes the waiter with this ticket, "SERVER NUMBER". Returns false if its server is gone.
-local function notify(ticket)
-  return call("PUBLISH", prefix .. "wake:" .. string.match(ticket, "%S+"), ticket) > 0
+local function join_with_reports(name, lines)
+  local report_of, rows = reports_in(name), {}
+  for i, line in ipairs(lines) do rows[i] = (report_of(line) or "") .. "\t" .. line end
+  return join(rows)
 end
 
--- Wakes the queue's longest waiter, which in turn wakes the next if it leaves any lines.
-local function wake_next(name)
-  if call("EXISTS", queue_key(name)) == 0 then return end
-  repeat
-    local ticket = call("ZPOPMIN", prefix .. "waiters:" .. name)[1]
-  until not ticket or notify(ticket)
-end
-
-local function on_growth(name)
-  wake_next(name)
-  -- Wake every client that waits for particular lines, as any of them may want the new ones.
-  for _, ticket in ipairs(call("ZRANGE", prefix .. "watchers:" .. name, 0, -1)) do notify(ticket) end
-end
-
--- Reserves `count` positions and returns the one before the first. Call it before other writes, so
--- that Redis, if it is out of memory, refuses the script before anything changes.
-local function reserve(count)
-  local last = call("INCRBY", prefix .. "position", count)
-  if not format then format = call("SET", prefix .. "format", FORMAT) end
-  return last - count
-end
-
-local function add(name, lines, position)
-  if #lines == 0 then return 0 end
-  position = position or reserve(#lines)
-  local added = 0
-  for first = 1, #lines, BATCH do
-    local pairs = {}
-    for i = first, math.min(first + BATCH - 1, #lines) do
-      pairs[#pairs + 1] = string.format("%d", position + i)
-      pairs[#pairs + 1] = lines[i]
-    end
-    added = added + call("ZADD", queue_key(name), "NX", unpack(pairs))
+local function filter(lines, accepts)
+  local kept = {}
+  for _, line in ipairs(lines) do
+    if accepts(line) then kept[#kept + 1] = line end
   end
-  call("SADD", names, name)
-  return added
+  return kept
 end
 
-local function present(name, among, most)
-  local found = {}
-  for _, line in ipairs(split(among)) do
-    if #found == most then break end
-    if call("ZSCORE", queue_key(name), line) then found[#found + 1] = line end
+-- Returns up to `most` of a queue's lines, or of those in `among`, that `accepts` lets pass.
+local function select_lines(name, among, most, accepts)
+  local key, size, found = key_of("queue", name), size_of(name), {}
+  most = math.min(most or size, size)
+  local function consider(lines, are_present)
+    for _, line in ipairs(lines) do
+      if #found == most then break end
+      if (are_present or holds(name, line)) and (not accepts or accepts(line)) then
+        found[#found + 1] = line
+      end
+    end
+  end
+  if among ~= "" then
+    consider(split(among), false)
+    return found
+  end
+  local first, count = 0, most
+  while #found < most and first < size do
+    consider(call("ZRANGE", key, first, first + count - 1), true)
+    first, count = first + count, math.min(2 * count, BATCH)
   end
   return found
 end
 
--- Returns {expiries, source, tries, dead} for a leased line, and {expiries} for any other.
-local function lease_state(name, line)
-  local packed = call("HGET", states_key(name), line)
-  return packed and cmsgpack.unpack(packed) or {0}
-end
-
--- Equal deadlines would expire in alphabetical order, so each is a tick after the one before.
-local TICK_MS, ticks = 1 / 2048, 0
-
-local function set_deadline(name, line, milliseconds)
-  local deadline = now + milliseconds + ticks * TICK_MS
-  ticks = ticks + 1
-  local first = call("ZRANGE", leases, 0, 0, "WITHSCORES")[2]
-  -- When out of memory, Redis refuses a script only if its first write adds data. Removing first
-  -- lets a renewal succeed even then.
-  call("ZREM", leases, lease_member(name, line))
-  call("ZADD", leases, deadline, lease_member(name, line))
-  if not first or deadline < tonumber(first) then
-    call("PUBLISH", prefix .. "wake:all", "lease")
-  end
-end
-
--- Removes lines, which must all be in the queue, and returns their lease states.
-local function remove(name, lines)
-  local states = {}
-  local has_states = call("EXISTS", states_key(name)) == 1
-  for first = 1, #lines, BATCH do
-    call("ZREM", queue_key(name), unpack(lines, first, math.min(first + BATCH - 1, #lines)))
-  end
-  for _, line in ipairs(has_states and lines or {}) do
-    states[line] = lease_state(name, line)
-    call("HDEL", states_key(name), line)
-    call("ZREM", leases, lease_member(name, line))
-  end
-  if #lines > 0 and call("EXISTS", queue_key(name)) == 0 then call("SREM", names, name) end
-  return states
-end
-
-local function drop(name)
-  local size = call("ZCARD", queue_key(name))
-  for _, line in ipairs(call("HKEYS", states_key(name))) do
-    call("ZREM", leases, lease_member(name, line))
-  end
-  call("UNLINK", queue_key(name), states_key(name))
-  call("SREM", names, name)
-  return size
-end
-
--- Ends overdue leases. Every operation runs this first, so expiry depends on no one server.
-local function expire()
-  local grown = {}
-  for _, member in ipairs(call("ZRANGEBYSCORE", leases, 0, now, "LIMIT", 0, EXPIRIES_AT_ONCE)) do
-    local name, line = string.match(member, "^([^\n]*)\n(.*)$")
-    call("ZREM", leases, member)
-    local expiries, source, tries, dead = unpack(lease_state(name, line))
-    if source then
-      remove(name, {line})
-      local is_dead = tries > 0 and expiries + 1 >= tries
-      local destination = is_dead and dead or source
-      add(destination, {line})
-      if not is_dead and not lease_state(destination, line)[2] then
-        call("HSET", states_key(destination), line, cmsgpack.pack({expiries + 1}))
-      end
-      grown[destination] = true
-    end
-  end
-  for name in pairs(grown) do on_growth(name) end
-end
-
--- Where lines are optional, "" is all of them. A list starts with a newline and has no repeats.
 local operations = {}
 
 function operations.next_expiry()
@@ -164,9 +67,7 @@ end
 
 function operations.sizes()
   local sizes = {}
-  for i, name in ipairs(call("SMEMBERS", names)) do
-    sizes[i] = {name, call("ZCARD", queue_key(name))}
-  end
+  for i, name in ipairs(call("SMEMBERS", names)) do sizes[i] = {name, size_of(name)} end
   return sizes
 end
 
@@ -176,83 +77,160 @@ function operations.clear()
   return removed
 end
 
-function operations.lines(name, among)
-  return join(among == "" and call("ZRANGE", queue_key(name), 0, -1) or present(name, among))
+function operations.lines(name, among, most, with_reports)
+  local lines = select_lines(name, among, tonumber(most))
+  return with_reports ~= "" and join_with_reports(name, lines) or join(lines)
 end
 
-function operations.add(name, text)
-  local added = add(name, split(text))
-  if added > 0 then on_growth(name) end
-  return added
+local function add_delayed(name, lines, milliseconds)
+  local state_of, newly_delayed = states_in(name .. ".delayed"), 0
+  lines = filter(lines, function(line) return not holds(name, line) end)
+  add(name .. ".delayed", lines)
+  for _, line in ipairs(lines) do
+    local state = state_of(line)
+    if not is_delayed(state) then newly_delayed = newly_delayed + 1 end
+    delay(name, line, state, state.expiries, milliseconds)
+  end
+  return newly_delayed
+end
+
+function operations.add(name, text, in_front, delay_ms, only_new)
+  local lines = split(text)
+  for _, suffix in ipairs(only_new ~= "" and {".running", ".delayed", ".done", ".failed"} or {}) do
+    if size_of(name .. suffix) > 0 then
+      lines = filter(lines, function(line) return not holds(name .. suffix, line) end)
+    end
+  end
+  if delay_ms ~= "" then return add_delayed(name, lines, delay_ms) end
+  local size_before = size_of(name)
+  add(name, lines, in_front ~= "")
+  commit()
+  return size_of(name) - size_before
 end
 
 function operations.replace(name, text)
   local lines = split(text)
-  local position = #lines > 0 and reserve(#lines)
+  local last = #lines > 0 and reserve(#lines)
   drop(name)
-  add(name, lines, position)
-  on_growth(name)
+  add(name, lines, false, last)
   return #lines
 end
 
-function operations.remove(name, among)
-  if among == "" then return drop(name) end
-  local lines = present(name, among)
+function operations.remove(name, among, holder)
+  holder = optional(holder)
+  if among == "" and not holder then return drop(name) end
+  local state_of = states_in(name)
+  local lines = select_lines(name, among, nil, function(line)
+    return is_held_by(state_of(line), holder)
+  end)
   remove(name, lines)
   return #lines
 end
 
-function operations.touch(name, text, milliseconds)
-  local renewed = {}
-  for _, line in ipairs(split(text)) do
-    if lease_state(name, line)[2] then
-      set_deadline(name, line, milliseconds)
-      renewed[#renewed + 1] = line
-    end
+function operations.touch(name, text, milliseconds, holder)
+  local state_of = states_in(name)
+  local lines = filter(split(text), function(line)
+    local state = state_of(line)
+    return state.holder and is_held_by(state, optional(holder))
+  end)
+  for _, line in ipairs(lines) do
+    -- Removing first lets a renewal succeed when Redis is out of memory.
+    write("ZREM", leases, lease_member(name, line))
+    set_deadline(name, line, milliseconds)
   end
-  return join(renewed)
+  return join(lines)
 end
 
-local function tickets_key(name, among)
-  return prefix .. (among == "" and "waiters:" or "watchers:") .. name
+-- Puts lines that are being removed from `source` into `target`, on these terms.
+local function move(source, target, lines, terms)
+  local place = terms.delay_ms and target .. ".delayed" or target
+  local state_of, report_of, state_there = states_in(source), reports_in(source), states_in(place)
+  local other_queue, settled = nil, {}
+  add(place, lines)
+  for _, line in ipairs(lines) do
+    local state = state_of(line)
+    -- Taking a leased line acknowledges it, which resets its count of expiries.
+    local expiries = state.holder and 0 or state.expiries
+    if terms.lease_ms then
+      set_state(place, line, expiries, source, terms.tries, terms.dead, terms.holder)
+      set_deadline(place, line, terms.lease_ms)
+    elseif terms.delay_ms then
+      local there = place == source and NO_STATE or state_there(line)
+      delay(target, line, there, expiries, terms.delay_ms)
+    end
+    local keeps_report = terms.lease_ms or terms.delay_ms or state.holder
+    local other = other_outcome(state, place)
+    bring_report(place, line, terms.report or keeps_report and report_of(line), other)
+    if other and other ~= source and holds(other, line) then
+      other_queue, settled[#settled + 1] = other, line
+    end
+  end
+  remove(other_queue, settled)
 end
 
 -- Returns the lines taken. If there are none and a ticket is given, registers it as a waiter and
 -- returns its time of arrival in microseconds.
-function operations.take(source, among, target, most, milliseconds, tries, dead, ticket, arrival)
-  local lines
-  if among == "" then
-    lines = call("ZRANGE", queue_key(source), 0, (tonumber(most) or 1) - 1)
-  else
-    lines = present(source, among, tonumber(most))
-  end
+function operations.take(source, among, target, most, holder, delay_ms, report, with_reports,
+                         lease_ms, tries, dead, new_holder, ticket, arrival)
+  holder = optional(holder)
+  local state_of = holder and states_in(source)
+  local state_there = lease_ms ~= "" and target ~= "" and target ~= source and states_in(target)
+  local is_blocked = false
+  local lines = select_lines(source, among, tonumber(most), function(line)
+    if holder and not is_held_by(state_of(line), holder) then return false end
+    if not (state_there and state_there(line).holder) then return true end
+    is_blocked = true
+  end)
   if #lines == 0 and ticket ~= "" then
     arrival = tonumber(arrival) or clock[1] * 1000000 + clock[2]
-    call("ZADD", tickets_key(source, among), arrival, ticket)
-    call("PEXPIRE", tickets_key(source, among), TICKET_LIFETIME_MS)
+    enlist(tickets_key(source, among), ticket, arrival)
+    if is_blocked then note_blocked(source, target) end
+    commit()
+    -- Those behind may be able to take what this waiter cannot.
+    if among == "" then pcall(wake_next, source, arrival) end
     return arrival
   end
-  local states = remove(source, lines)
+  local reply = with_reports ~= "" and join_with_reports(source, lines) or join(lines)
+  remove(source, lines)
   if target ~= "" and #lines > 0 then
-    add(target, lines)
-    for _, line in ipairs(milliseconds ~= "" and lines or {}) do
-      -- Taking a leased line acknowledges it, which resets its count of expiries.
-      local old = states[line] or {0}
-      local state = {old[2] and 0 or old[1], source, tonumber(tries), dead}
-      call("HSET", states_key(target), line, cmsgpack.pack(state))
-      set_deadline(target, line, milliseconds)
-    end
-    on_growth(target)
+    move(source, target, lines, {
+      lease_ms = tonumber(lease_ms), tries = tonumber(tries), dead = dead, holder = new_holder,
+      delay_ms = tonumber(delay_ms), report = optional(report),
+    })
   end
-  if ticket ~= "" then operations.leave(source, among, ticket) end
-  return join(lines)
+  commit()
+  if ticket ~= "" then leave(source, among, ticket) end
+  return reply
 end
 
 function operations.leave(name, among, ticket)
-  call("ZREM", tickets_key(name, among), ticket)
-  wake_next(name)
+  leave(name, among, ticket)
   return 0
 end
 
+-- Keeps a queue's waiters listed, and restarts a chain of wake-ups that has broken off. Returns
+-- those of the tickets that are not listed any more: they have missed their wake-up.
+function operations.renew(name, text)
+  local key = key_of("waiters", name)
+  local missing = filter(split(text), function(ticket) return not call("ZSCORE", key, ticket) end)
+  call("PEXPIRE", key, TICKET_LIFETIME_MS)
+  if #missing == 0 then pcall(wake_next, name) end
+  return join(missing)
+end
+
+if format == "1" then
+  migrate()
+elseif format and format ~= FORMAT then
+  return redis.error_reply("LQFORMAT the keys under " .. prefix .. " are of format " .. format ..
+    ", and this lq reads " .. FORMAT)
+end
 expire()
-return operations[operation](unpack(ARGV, 3))
+local reply = operations[operation](unpack(ARGV, 3))
+commit()
+if not has_written then
+  -- A demoted primary would go on answering from old data. A write that does nothing exposes it.
+  local probe = redis.pcall("ZREM", leases, "")
+  if type(probe) == "table" and string.find(probe.err, "READONLY") then return probe end
+end
+send_wake_ups()
+return reply

@@ -31,6 +31,29 @@ def _pack(lines: Lines | None) -> bytes:
     return b"" if lines is None else b"\n" + b"\n".join(dict.fromkeys(lines))
 
 
+def _optional(text: bytes | None) -> bytes:
+    return b"" if text is None else b"=" + text
+
+
+def _flag(is_on: bool) -> bytes:
+    return b"1" if is_on else b""
+
+
+def _take_arguments(take: Take) -> tuple[bytes | float, ...]:
+    lease = take.lease
+    return (
+        take.source,
+        _pack(take.among),
+        take.target or b"",
+        take.most or (1 if take.among is None else b""),
+        _optional(take.holder),
+        take.delay * 1000 or b"",
+        _optional(take.report),
+        _flag(take.with_reports),
+        *((lease.seconds * 1000, lease.tries, lease.dead, lease.holder) if lease else [b""] * 4),
+    )
+
+
 def _unpack(reply: int | bytes) -> Result:
     return reply if isinstance(reply, int) else reply.split(b"\n") if reply else []
 
@@ -88,26 +111,27 @@ class RedisStore(Store):
     def lines(
         self, name: bytes, among: Lines | None, most: int | None = None, with_reports: bool = False
     ) -> Outcome:
-        return self._run("lines", name, _pack(among))
+        limit = b"" if most is None else most
+        return self._run("lines", name, _pack(among), limit, _flag(with_reports))
 
     def add(self, name: bytes, lines: Lines, placement: Placement = AT_THE_END) -> Outcome:
-        return self._run("add", name, _pack(lines))
+        first, delay, only_new = placement
+        terms = (_flag(first), delay * 1000 or b"", _flag(only_new))
+        return self._run("add", name, _pack(lines), *terms)
 
     def replace(self, name: bytes, lines: Lines) -> Outcome:
         return self._run("replace", name, _pack(lines))
 
     def remove(self, name: bytes, among: Lines | None, holder: bytes | None = None) -> Outcome:
-        return self._run("remove", name, _pack(among))
+        return self._run("remove", name, _pack(among), _optional(holder))
 
     def touch(
         self, name: bytes, lines: Lines, seconds: float, holder: bytes | None = None
     ) -> Outcome:
-        return self._run("touch", name, _pack(lines), seconds * 1000)
+        return self._run("touch", name, _pack(lines), seconds * 1000, _optional(holder))
 
     def take(self, take: Take, wait: Wait | None = None) -> Outcome:
-        lease = take.lease
-        terms = (lease.seconds * 1000, lease.tries, lease.dead) if lease else (b"", 0, b"")
-        request = (take.source, _pack(take.among), take.target or b"", take.most or b"", *terms)
+        request = _take_arguments(take)
         if wait is None:
             return self._run("take", *request, b"")
         return asyncio.create_task(self._wait_and_take(request, wait))

@@ -24,7 +24,7 @@ from tests.support.helpers import (
     wait_until,
 )
 from tests.support.lq_queues import contents, numbers, text, waiter
-from tests.support.lq_redis import Proxy, RedisServer
+from tests.support.lq_redis import Proxy, RedisServer, assert_serves, assert_unavailable
 from tests.support.lq_server import Server
 
 pytest_plugins = ["tests.support.lq_stores"]
@@ -40,19 +40,6 @@ def one(spawn, redis):
 @pytest.fixture
 def other(spawn, redis):
     return Server(spawn, "--store", redis.url)
-
-
-def assert_unavailable(reply, *fragments):
-    assert (reply.status, reply.body.count(b"\n")) == (503, 1), reply
-    for fragment in fragments:
-        assert fragment in reply.body.decode()
-
-
-def assert_serves(server):
-    """Both a call and a wake-up get through."""
-    client = waiter(server, "/q/shift?wait=1h")
-    assert server.ok("POST", "/q", b"x") == b"1\n"
-    assert client.reply() == (200, b"x\n")
 
 
 def test_a_waiter_is_woken_through_another_server(one, other):
@@ -200,38 +187,6 @@ def test_keys_stay_under_the_prefix_and_clearing_spares_all_others(spawn, redis,
     assert redis.client.mget("q", "l*:note") == [b"kept", b"kept"]
     assert contents(one) == {"q": [b"theirs"]}
     assert sorted(redis.client.keys(r"l\*:*")) == [b"l*:format", b"l*:note", b"l*:position"]
-
-
-def test_a_newer_format_is_left_alone(redis, one):
-    one.ok("POST", "/q", b"x")
-    assert redis.client.set("lq:format", 2, get=True) == b"1"
-    assert_unavailable(one.ask("DELETE", "/"), "format 2")
-    assert_complaint(run("lq", "--store", redis.url, "0"), "lq", "format 2, and this lq reads 1")
-    assert redis.client.zrange("lq:queue:q", 0, -1) == [b"x"]
-
-
-# Never change these: users have such keys. Marks are MessagePack.
-FORMAT_1 = [
-    ("MSET", "lq:format", 1, "lq:position", 9),
-    ("SADD", "lq:queues", "a", "b"),
-    ("ZADD", "lq:queue:a", 2, b"\xff", 7, "back"),
-    ("HSET", "lq:marks:a", "back", b"\x91\x01"),
-    ("ZADD", "lq:queue:b", 5, "held", 8, "late", 9, "spent"),
-    ("HSET", "lq:marks:b", "held", b"\x94\x00\xa1a\x00\xa0", "late", b"\x94\x00\xa1a\x00\xa0"),
-    ("HSET", "lq:marks:b", "spent", b"\x94\x01\xa1a\x02\xa4dead"),
-    ("ZADD", "lq:leases", 10**14, "b\nheld", 10**12, "b\nlate", 10**12, "b\nspent"),
-]
-
-
-def test_keys_of_format_1_are_read(spawn, redis):
-    for command in FORMAT_1:
-        redis.client.execute_command(*command)
-    server = Server(spawn, "--store", redis.url)
-    expected = {"a": [b"\xff", b"back", b"late"], "b": [b"held"], "dead": [b"spent"]}
-    assert contents(server) == expected
-    assert server.ok("POST", "/b/touch?lease=1h", b"held") == b"held\n"
-    server.ok("POST", "/a/to/b?lease=1ms&tries=2&dead=dead", b"back")
-    wait_until(lambda: server.ok("GET", "/dead") == b"spent\nback\n")
 
 
 def test_a_password_works_and_is_never_shown(spawn):

@@ -1,10 +1,11 @@
 """A real Redis on loopback, and a proxy. RUNUTILS_REDIS_SERVER may name another, such as Valkey."""
 
+import asyncio
 import os
 import socket
 import socketserver
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from select import select
 
@@ -12,7 +13,42 @@ from redis import Redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from lq.stores.redis_store import RedisStore
 from tests.support.helpers import PATIENCE, free_port, need, wait_until
+from tests.support.lq_queues import waiter
+
+
+def assert_unavailable(reply, *fragments):
+    assert (reply.status, reply.body.count(b"\n")) == (503, 1), reply
+    for fragment in fragments:
+        assert fragment in reply.body.decode()
+
+
+def assert_serves(server):
+    """Both a call and a wake-up get through."""
+    client = waiter(server, "/q/shift?wait=1h")
+    assert server.ok("POST", "/q", b"x") == b"1\n"
+    assert client.reply() == (200, b"x\n")
+
+
+@contextmanager
+def open_store(url):
+    """A RedisStore whose operations block until they have their result."""
+
+    async def finish(method, arguments, keywords):
+        return await getattr(store, method)(*arguments, **keywords)
+
+    class Blocking:
+        def __getattr__(self, method):
+            return lambda *arguments, **keywords: runner.run(finish(method, arguments, keywords))
+
+    with asyncio.Runner() as runner:
+        store = RedisStore(url, b"lq:")
+        runner.run(store.open())
+        try:
+            yield Blocking()
+        finally:
+            runner.run(store.close())
 
 
 class RedisServer:

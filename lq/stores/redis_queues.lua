@@ -1,0 +1,172 @@
+-- Queues, with the leases, delays and reports of their lines.
+local FORMAT, EXPIRIES_AT_ONCE = "2", 5000
+local names, leases = prefix .. "queues", prefix .. "leases"
+local format = call("GET", prefix .. "format")
+
+local function size_of(name) return call("ZCARD", key_of("queue", name)) end
+local function holds(name, line) return call("ZSCORE", key_of("queue", name), line) end
+local function lease_member(name, line) return name .. "\n" .. line end
+
+-- Returns a function that looks a line up in a hash, at no cost if there is no such hash.
+local function reader(key)
+  local exists = call("EXISTS", key) == 1
+  return function(line) return exists and call("HGET", key, line) end
+end
+
+local function reports_in(name) return reader(key_of("reports", name)) end
+
+local NO_STATE = {expiries = 0}
+
+-- Returns a function that gives a line's state. With a lease or a delay it has a `source`, and with
+-- a lease a `holder`, which is "" if no token matches.
+local function states_in(name)
+  local read = reader(key_of("marks", name))
+  return function(line)
+    local packed = read(line)
+    if not packed then return NO_STATE end
+    local expiries, source, tries, dead, holder = unpack(cmsgpack.unpack(packed))
+    -- Format 1 had no holders.
+    if source and holder == nil then holder = "" end
+    return {expiries = expiries, source = source, tries = tries, dead = dead, holder = holder}
+  end
+end
+
+local function set_state(name, line, ...)
+  write("HSET", key_of("marks", name), line, cmsgpack.pack({...}))
+end
+
+-- A `holder` of nil matches every line, and "" those with no lease.
+local function is_held_by(state, holder)
+  if holder == "" then return not state.holder end
+  return not holder or state.holder == holder
+end
+
+-- Reserves `count` positions and returns the last.
+local function reserve(count)
+  local last = call("GET", prefix .. "position") or "0"
+  if not string.match(last, "^%d+$") then refuse(prefix .. "position is not a number") end
+  write("INCRBY", prefix .. "position", count)
+  if not format then write("SET", prefix .. "format", FORMAT) end
+  return last + count
+end
+
+-- Adds lines at the end, or in front. `last` is their last position, if they are reserved already.
+local function add(name, lines, in_front, last)
+  if #lines == 0 then return end
+  last = last or reserve(#lines)
+  local before = in_front and -last - 1 or last - #lines
+  for first = 1, #lines, BATCH do
+    local arguments = {in_front and "CH" or "NX"}
+    for i = first, math.min(first + BATCH - 1, #lines) do
+      arguments[#arguments + 1] = string.format("%d", before + i)
+      arguments[#arguments + 1] = lines[i]
+    end
+    write("ZADD", key_of("queue", name), unpack(arguments))
+  end
+  write("SADD", names, name)
+  to_wake[name] = true
+end
+
+-- Equal deadlines would expire in alphabetical order, so each is a tick after the one before.
+local TICK_MS, ticks = 1 / 2048, 0
+
+local function set_deadline(name, line, milliseconds)
+  local deadline = now + milliseconds + ticks * TICK_MS
+  if ticks == 0 then
+    local first = call("ZRANGE", leases, 0, 0, "WITHSCORES")[2]
+    has_earlier_deadline = not first or deadline < tonumber(first)
+  end
+  ticks = ticks + 1
+  write("ZADD", leases, deadline, lease_member(name, line))
+end
+
+local function is_delayed(state) return state.source and not state.holder end
+
+-- Delays a line in NAME.delayed, where its state is `state`, unless it is due sooner already.
+local function delay(name, line, state, expiries, milliseconds)
+  local place = name .. ".delayed"
+  local due = is_delayed(state) and call("ZSCORE", leases, lease_member(place, line))
+  if due and tonumber(due) <= now + milliseconds then return end
+  if state.holder then pcall(on_lease_end, place, line) end
+  set_state(place, line, expiries, name, 0, "", false)
+  set_deadline(place, line, milliseconds)
+end
+
+-- Removes lines, which must all be in the queue.
+local function remove(name, lines)
+  if #lines == 0 then return end
+  local has_reports = call("EXISTS", key_of("reports", name)) == 1
+  for first = 1, #lines, BATCH do
+    local last = math.min(first + BATCH - 1, #lines)
+    write("ZREM", key_of("queue", name), unpack(lines, first, last))
+    if has_reports then write("HDEL", key_of("reports", name), unpack(lines, first, last)) end
+  end
+  local state_of = states_in(name)
+  for _, line in ipairs(lines) do
+    local state = state_of(line)
+    if state ~= NO_STATE then write("HDEL", key_of("marks", name), line) end
+    if state.source then write("ZREM", leases, lease_member(name, line)) end
+    if state.holder then pcall(on_lease_end, name, line) end
+  end
+  if size_of(name) == #lines then write("SREM", names, name) end
+end
+
+local function drop(name)
+  for _, line in ipairs(call("HKEYS", key_of("marks", name))) do
+    write("ZREM", leases, lease_member(name, line))
+    pcall(on_lease_end, name, line)
+  end
+  for _, kind in ipairs({"queue", "marks", "reports"}) do write("UNLINK", key_of(kind, name)) end
+  write("SREM", names, name)
+  return size_of(name)
+end
+
+-- If a line in this state is settled by arriving in `target`, returns the queue of the other outcome.
+local function other_outcome(state, target)
+  if not state.holder then return nil end
+  local done, failed = state.source .. ".done", state.source .. ".failed"
+  return target == done and failed or target == failed and done or nil
+end
+
+-- Gives a line the report that it brings. Settling it with none clears that of an earlier run.
+local function bring_report(name, line, report, is_settled)
+  if report and report ~= "" then
+    write("HSET", key_of("reports", name), line, report)
+  elseif is_settled then
+    write("HDEL", key_of("reports", name), line)
+  end
+end
+
+local function end_lease_or_delay(name, line, state)
+  local expiries = state.expiries + (state.holder and 1 or 0)
+  local is_dead = state.tries > 0 and expiries >= state.tries
+  local target = is_dead and state.dead or state.source
+  local report = is_dead and string.format('{"expiries":%d}', expiries) or reports_in(name)(line)
+  remove(name, {line})
+  add(target, {line})
+  bring_report(target, line, report)
+  local other = other_outcome(state, target)
+  if other and other ~= name and holds(other, line) then remove(other, {line}) end
+  if not is_dead and expiries > 0 and (target == name or not states_in(target)(line).source) then
+    set_state(target, line, expiries)
+  end
+end
+
+-- Ends overdue leases and delays. Every operation runs this first, so it depends on no one server.
+local function expire()
+  for _, member in ipairs(call("ZRANGEBYSCORE", leases, 0, now, "LIMIT", 0, EXPIRIES_AT_ONCE)) do
+    local name, line = string.match(member, "^([^\n]*)\n(.*)$")
+    local state = states_in(name)(line)
+    write("ZREM", leases, member)
+    if state.source then end_lease_or_delay(name, line, state) end
+    commit()
+  end
+end
+
+-- Format 2 only adds to format 1, so the number is all that changes. It locks old servers out.
+local function migrate()
+  -- Removing first lets this succeed when Redis is out of memory.
+  write("UNLINK", prefix .. "format")
+  write("SET", prefix .. "format", FORMAT)
+  commit()
+end

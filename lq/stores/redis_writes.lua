@@ -1,0 +1,51 @@
+-- The first of the four files that make up the Redis store's script: redis_client.py joins them.
+-- Redis cannot roll a script back. So an operation only reads and plans its writes, each of which is
+-- checked as it is planned, and `commit` then runs them all. Reads do not see planned writes.
+local prefix, operation = ARGV[1], ARGV[2]
+local call = redis.call
+local BATCH = 1000
+
+local KEY_TYPES = {
+  ZADD = "zset", ZREM = "zset", HSET = "hash", HDEL = "hash", SADD = "set", SREM = "set",
+  INCRBY = "string",
+}
+local planned, checked, has_written = {}, {}, false
+
+local function refuse(reason)
+  error(redis.error_reply("LQREFUSED " .. reason))
+end
+
+local function check(command, key, ...)
+  -- Redis 6 cannot tell what its ACL allows.
+  if redis.acl_check_cmd and not redis.acl_check_cmd(command, key, ...) then
+    refuse("its ACL denies us " .. command .. " on " .. key)
+  end
+  local expected = KEY_TYPES[command]
+  local found = expected and call("TYPE", key).ok
+  if found ~= expected and found ~= "none" then
+    refuse(key .. " is a " .. found .. ", not a " .. expected)
+  end
+end
+
+-- Out of memory, Redis refuses a script only at its first write, and only if that one adds data. So
+-- plan an addition first where it should be refused, and a removal first where work should go on.
+local function write(command, key, ...)
+  if not checked[command .. key] then
+    check(command, key, ...)
+    checked[command .. key] = true
+  end
+  planned[#planned + 1] = {command, key, ...}
+end
+
+local function commit()
+  for _, command in ipairs(planned) do
+    call(unpack(command))
+    has_written = true
+  end
+  planned = {}
+end
+
+local clock = call("TIME")
+local now = clock[1] * 1000 + clock[2] / 1000
+
+local function key_of(kind, name) return prefix .. kind .. ":" .. name end
