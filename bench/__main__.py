@@ -15,7 +15,7 @@ GROUPS = {
     "start-up": [wrappers.start_up],
     "bulk": [wrappers.bulk],
     "nq": [jobs.nq],
-    "lq": [lines.throughput, lines.memory],
+    "lq": [lines.throughput, lines.memory, lines.uploads],
     "sqlock": [locks.sqlock],
 }
 

@@ -1,4 +1,4 @@
-"""lq: shifts beside Redis's LPOP, and the memory of a million lines."""
+"""lq: shifts beside Redis's LPOP, and the memory of a million lines and of many uploads."""
 
 import re
 import statistics
@@ -95,3 +95,34 @@ def memory():
             assert curl("-T", "lines", f"{url}/q") == f"{LINES}\n"
             row = sized(work, megabytes(server.pid, "status", "VmHWM:"), 300)
         yield row
+
+
+def upload_at_once(url, files):
+    """Return each upload's status, which is 000 if it got no reply."""
+    command = ["curl", "-s", "--noproxy", "*", "-o", "/dev/null", "-w", "%{http_code}"]
+    clients = [
+        subprocess.Popen(
+            [*command, "--data-binary", f"@{file}", f"{url}/q{number}"], stdout=subprocess.PIPE
+        )
+        for number, file in enumerate(files)
+    ]
+    return [client.communicate()[0].decode() for client in clients]
+
+
+def uploads():
+    if row := missing("lq with eight uploads at once", "curl", "redis-server"):
+        yield row
+        return
+    for width in (8, 50, 1000, 500_000):
+        with open("upload", "wb") as file:
+            file.writelines(b"%0*d\n" % (width - 1, n) for n in range(30_000_000 // width))
+        with redis() as port:
+            stores = [(), ("--data", f"{width}.db"), ("--store", f"redis://127.0.0.1:{port}")]
+            for options in stores:
+                with lq("--max-memory", "150MiB", *options) as (server, url):
+                    statuses = upload_at_once(url, ["upload"] * 8)
+                    assert set(statuses) <= {"200", "503"}, statuses
+                    store = f" with `{options[0]}`" if options else ""
+                    work = f"lq{store}, 8 uploads of 30 MB in {width:,}-byte lines, peak"
+                    row = sized(work, megabytes(server.pid, "status", "VmHWM:"), 250)
+                    yield row._replace(beside=f"{statuses.count('200')} accepted")

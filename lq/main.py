@@ -6,8 +6,9 @@ from codecs import BOM_UTF8
 from typing import TYPE_CHECKING
 
 from common import program
-from common.cli import durations, exits
+from common.cli import durations, exits, sizes
 from common.cli.options import Arguments, Option, whole_number
+from common.cli.sizes import MIB
 from common.cli.tool import ROOT, Tool
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ OPTIONS = (
     Option("--tls-key", "FILE"),
     Option("--max-body", "SIZE"),
     Option("--max-line", "SIZE"),
+    Option("--max-memory", "SIZE"),
     Option("--client-timeout", "DUR"),
     Option("-d --debug"),
 )
@@ -34,14 +36,6 @@ WORK_OPTIONS = (
     Option("--tries", "N"),
     TOKEN_FILE,
 )
-MIB = 1024 * 1024
-
-
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", text.strip().lower())
-    if not match or not (size := int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))):
-        raise ValueError("expected a size like 4096, 64K or 256MiB")
-    return size
 
 
 def parse_host(text: str) -> str:
@@ -115,6 +109,7 @@ def serve(arguments: Arguments) -> int:
 
     from lq.server import listener as server
     from lq.server.body import Limits
+    from lq.server.machine import default_max_memory
 
     if arguments.has("--debug"):
         exits.speak_as("lq", verbose=True)
@@ -127,10 +122,11 @@ def serve(arguments: Arguments) -> int:
         token=read_token(arguments),
         tls=server.load_certificate(certificate, key) if arguments.has("--tls-cert") else None,
         limits=Limits(
-            body=arguments.get("--max-body", parse_size, 256 * MIB),
-            line=arguments.get("--max-line", parse_size, MIB),
+            body=arguments.get("--max-body", sizes.parse, 256 * MIB),
+            line=arguments.get("--max-line", sizes.parse, MIB),
         ),
         client_timeout=arguments.get("--client-timeout", durations.parse_positive, 30.0),
+        max_memory=arguments.get("--max-memory", sizes.parse, 0) or default_max_memory(),
     )
     asyncio.run(server.serve(choose_store(arguments), listener))
     return 0

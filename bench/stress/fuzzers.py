@@ -9,10 +9,9 @@ import atheris
 from common import suite
 
 with atheris.instrument_imports(include=["common", *suite.COMMANDS]):
-    from common.cli import durations, exits
+    from common.cli import durations, exits, sizes
     from common.cli.options import Arguments, whole_number
     from common.process import signals
-    from lq import main as lq_main
     from lq.server import routes
     from lq.server.body import Body, Limits
     from lq.server.guards import Guards
@@ -22,7 +21,7 @@ with atheris.instrument_imports(include=["common", *suite.COMMANDS]):
     TOOLS = suite.installed()
 
 GUARDS = Guards(b"", "127.0.0.1"), Guards(b"token", "127.0.0.1")
-CONVERTERS = durations.parse, signals.parse, whole_number(1, 255), lq_main.parse_size
+CONVERTERS = durations.parse, signals.parse, whole_number(1, 255), sizes.parse
 STORE = MemoryStore()
 
 

@@ -20,14 +20,19 @@ class Limits(NamedTuple):
 class Body:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._size = 0
+        self.size = 0
         self._lines: list[bytes] = []
         self._unfinished = bytearray()
         self._at_start = True
 
+    @property
+    def count(self) -> int:
+        """How many lines have arrived, even in part."""
+        return len(self._lines) + bool(self._unfinished)
+
     def feed(self, data: bytes) -> None:
-        self._size += len(data)
-        self._limits.check_body(self._size)
+        self.size += len(data)
+        self._limits.check_body(self.size)
         if b"\0" in data:
             raise HttpError(400, "the body has a NUL byte; if it is UTF-16, save it as UTF-8")
         whole = data.rfind(b"\n") + 1
@@ -40,7 +45,7 @@ class Body:
     def finish(self) -> list[bytes] | None:
         """Return the body's non-empty lines, or None if the body had no bytes at all."""
         self._split(bytes(self._unfinished) + b"\n")
-        return self._lines if self._size else None
+        return self._lines if self.size else None
 
     def _split(self, text: bytes) -> None:
         if self._at_start:

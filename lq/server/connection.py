@@ -3,24 +3,24 @@
 import asyncio
 import os
 from asyncio import Future
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, time
 from typing import cast
 
 from common.cli import exits
 from lq.server import routes, sockets
-from lq.server.body import Body
-from lq.server.http import Head, HttpError, Reader, reply_head
+from lq.server.budget import Claim
+from lq.server.http import Head, HttpError, Reader
+from lq.server.replies import LongBody, body_of, refusal_for, reply_head
 from lq.server.service import READ_SIZE, Service
-from lq.stores.base import Lines, Result, Unavailable, Wait
+from lq.server.upload import Upload
+from lq.stores.base import Lines, Result, Wait
 
 # Longer than a load balancer's usual minute, so that it closes an idle connection before we do.
 IDLE_TIMEOUT = 75.0
 # Closing while a client is still sending would reset the connection and discard our reply.
 LINGER = 2.0
-_WRITE_SIZE = 256 * 1024
 _CUT_OFF = HttpError(400, "the request was cut off")
 _STOPPING = HttpError(503, "the server is stopping")
 
@@ -31,13 +31,17 @@ class Connection(asyncio.BufferedProtocol):
         self._service = service
         self._connections = connections
         self._reader = Reader()
-        # The current request's headers, and its route and body while the body is arriving.
+        # The current request's headers, its body while that arrives, and the body's memory.
         self._head: Head | None = None
-        self._upload: tuple[routes.Route, Body] | None = None
+        self._upload: Upload | None = None
+        self._claim: Claim | None = None
+        # Set if received bytes were lost, so that nothing after them can be read.
+        self._input_error: HttpError | None = None
+        # How much more of a refused body we will read and discard, until the client stalls.
+        self._to_discard = 0
         # What is holding up the next request: the store, a long reply, or a slow reader.
         self._awaits_store = False
-        self._long_reply: Iterator[bytes] | None = None
-        self._lines_in_flight = 0
+        self._long_reply: LongBody | None = None
         self._is_congested = False
         self._wait: Wait | None = None
         # The token of the lease that the current request asks for, if it asks for one.
@@ -62,19 +66,28 @@ class Connection(asyncio.BufferedProtocol):
         self._timer.cancel()
         self._end_wait()
         self._drop_long_reply()
+        if self._upload:
+            self._drop_body()
         self._connections.discard(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._service.buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        if self._is_closing:
+        if self._is_closing or self._input_error:
+            if self._to_discard > 0:
+                self._to_discard -= nbytes
+                self._progress_at = monotonic()
             return
-        data = self._service.buffer[:nbytes].tobytes()
-        # The headers must all arrive within the timeout; a body only has to keep arriving.
-        if self._upload or not (self._reader.unread or data.isspace()):
-            self._progress_at = monotonic()
-        self._reader.feed(data)
+        try:
+            data = self._service.buffer[:nbytes].tobytes()
+            # The headers must all arrive within the timeout; a body only has to keep arriving.
+            if self._upload or not (self._reader.unread or data.isspace()):
+                self._progress_at = monotonic()
+            self._reader.feed(data)
+        except MemoryError as error:
+            self._service.spare.release()
+            self._input_error = refusal_for(error)
         self._advance()
 
     def eof_received(self) -> bool:
@@ -88,6 +101,8 @@ class Connection(asyncio.BufferedProtocol):
         """Answer the requests that have fully arrived, reject a partial one, and then close."""
         self._accepts_requests, self._if_unfinished = False, if_unfinished
         self._end_wait()
+        if self._to_discard:
+            self._loop.call_later(LINGER, self._close)
         self._advance()
 
     def abort(self) -> None:
@@ -113,10 +128,12 @@ class Connection(asyncio.BufferedProtocol):
             try:
                 if reader.unread and self._serve_one():
                     continue
-            except HttpError as error:
-                self._refuse(error)
+            except Exception as error:
+                self._fail(error)
                 continue
-            if self._accepts_requests:
+            if self._input_error:
+                self._refuse_unfinished(self._input_error)
+            elif self._accepts_requests:
                 self._transport.resume_reading()
             elif self._upload or reader.unread:
                 self._refuse_unfinished(self._if_unfinished)
@@ -136,32 +153,39 @@ class Connection(asyncio.BufferedProtocol):
             if not self._reader.in_body:
                 self._perform(route, None)
                 return True
-            self._upload = route, Body(self._service.limits)
+            self._service.spare.refill()
+            self._upload = Upload(self._service, head, route, self._refuse)
+            self._claim = self._upload.claim
             if head.expects_continue:
                 self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        route, body = self._upload
-        body.feed(self._reader.body())
+        self._upload.feed(self._reader.body())
         if self._reader.in_body:
             return False
-        self._upload = None
-        self._perform(route, body.finish())
+        upload, self._upload = self._upload, None
+        self._perform(upload.route, upload.finish())
         return True
 
     def _perform(self, route: routes.Route, lines: Lines | None) -> None:
         self._has_served = True
+        self._holder = routes.new_holder() if route.grants_lease else b""
         wait = None
         if route.wait and self._accepts_requests:
-            wait = Wait(Future(), partial(sockets.is_open, self._transport))
-        self._holder = routes.new_holder() if route.grants_lease else b""
+            self._wait = wait = Wait(Future(), partial(sockets.is_open, self._transport))
         outcome = route.action(lines, wait, self._holder)
         if not isinstance(outcome, Future):
+            self._wait = None
             self._reply(outcome)
             return
-        self._awaits_store, self._wait = True, wait
         outcome.add_done_callback(self._on_outcome)
+        self._awaits_store = True
         if wait:
-            timer = self._loop.call_later(route.wait, self._end_wait)
-            wait.over.add_done_callback(lambda _over: timer.cancel())
+            try:
+                timer = self._loop.call_later(route.wait, self._end_wait)
+                wait.over.add_done_callback(lambda _over: timer.cancel())
+            except MemoryError:
+                # The store has the request, so the reply must be the store's.
+                self._service.spare.release()
+                self._end_wait()
 
     def _end_wait(self) -> None:
         wait, self._wait = self._wait, None
@@ -174,28 +198,43 @@ class Connection(asyncio.BufferedProtocol):
         self._end_wait()
         error = outcome.exception()
         if self._transport.is_closing():
+            self._drop_body()
             return
         if error is None:
             self._reply(outcome.result())
-        elif isinstance(error, Unavailable):
-            self._refuse(HttpError(503, str(error)))
         else:
-            self._refuse(HttpError(500, exits.explain(error)))
+            self._fail(error, is_from_store=True)
         self._advance()
 
     def _reply(self, result: Result) -> None:
-        if exits.is_verbose():
-            self._log(result)
+        """Send an operation's result. Its change is made, so this does its utmost not to fail."""
+        if self._claim:
+            self._drop_body()
         if not result:
             self._holder = b""
-        if isinstance(result, int):
-            self._send(200, b"%d\n" % result)
-        elif len(result) == 1:
-            self._send(200, result[0] + b"\n")
-        elif (size := sum(map(len, result)) + len(result)) <= _WRITE_SIZE:
-            self._send(200, b"\n".join([*result, b""]))
-        else:
-            self._begin_long_reply(result, size)
+        try:
+            try:
+                data, rest = self._build_reply(result)
+            except MemoryError:
+                self._service.spare.release()
+                data, rest = self._build_reply(result)
+        except Exception as error:
+            self._fail_to_reply(error)
+            return
+        if exits.is_verbose():
+            with suppress(MemoryError):
+                self._log(result)
+        self._send(data, rest)
+
+    def _build_reply(self, result: Result) -> tuple[bytes, LongBody | None]:
+        """Return what to write at once, and the body if that is to follow in blocks."""
+        body = body_of(result)
+        if isinstance(body, bytes):
+            return self._frame(200, body, len(body)), None
+        method = self._head and self._head.method
+        if method == b"GET" and not self._service.has_room_for(len(body.lines)):
+            raise HttpError(503, "too many long listings are being read; try again")
+        return self._frame(200, b"", body.size), None if method == b"HEAD" else body
 
     def _log(self, result: Result) -> None:
         head = self._head
@@ -203,10 +242,45 @@ class Connection(asyncio.BufferedProtocol):
             count = result if isinstance(result, int) else len(result)
             exits.log(f"{os.fsdecode(head.method)} {os.fsdecode(head.target)}: {count}")
 
+    def _fail(self, error: BaseException, is_from_store: bool = False) -> None:
+        """Reply to a request that failed, and so changed nothing."""
+        if isinstance(error, MemoryError):
+            self._service.spare.release()
+        self._end_wait()
+        if is_from_store or isinstance(error, HttpError):
+            self._refuse(refusal_for(error))
+        else:
+            # The reader may have been interrupted, so we cannot trust it with another request.
+            self._refuse_unfinished(refusal_for(error))
+
+    def _fail_to_reply(self, error: Exception) -> None:
+        refusal = refusal_for(error)
+        if self._head and self._head.method not in (b"GET", b"HEAD"):
+            # Not 503, which invites the client to repeat the request.
+            refusal = HttpError(500, f"the request took effect, but its reply failed: {refusal}")
+        self._refuse(refusal)
+
     def _refuse(self, error: HttpError) -> None:
-        text = f"{exits.printable(str(error))}\n" if str(error) else ""
-        self._upload, self._holder = None, b""
-        self._send(error.status, text.encode())
+        if self._reader.in_body and error.status in (500, 503):
+            # Many clients read no reply until they have sent all of their body.
+            self._to_discard = self._service.limits.body
+        self._drop_body()
+        self._holder = b""
+        try:
+            body = f"{exits.printable(str(error))}\n".encode() if str(error) else b""
+            self._send(self._frame(error.status, body, len(body)))
+        except MemoryError:
+            self._abandon()
+
+    def _drop_body(self) -> None:
+        if self._claim:
+            self._service.budget.release(self._claim)
+        self._upload = self._claim = None
+
+    def _abandon(self) -> None:
+        """Drop the connection, as the only way left to show that a reply is incomplete."""
+        self._is_closing = True
+        self._transport.abort()
 
     def _refuse_unfinished(self, error: HttpError) -> None:
         self._head = None
@@ -216,30 +290,29 @@ class Connection(asyncio.BufferedProtocol):
         # After an error within a request, there is no telling where the next one starts.
         return self._head is not None and self._head.keep_alive and not self._reader.in_body
 
-    def _send(self, status: int, body: bytes, size: int | None = None) -> None:
-        """Write a reply. If `size` is given, write only the headers, for a body of that size."""
-        head, keeps_alive = self._head, self._keeps_alive()
-        start = reply_head(status, keeps_alive, head is not None and head.is_http_1_0)
-        start %= len(body) if size is None else size
+    def _frame(self, status: int, body: bytes, size: int) -> bytes:
+        """Put the status line and the headers before a body, whose whole size is `size`."""
+        head = self._head
+        is_http_1_0 = head is not None and head.is_http_1_0
+        start = reply_head(status, self._keeps_alive(), is_http_1_0, int(time())) % size
         if self._holder:
             start = b"%sLQ-Holder: %s\r\n\r\n" % (start[:-2], self._holder)
-        self._transport.write(start if head and head.method == b"HEAD" else start + body)
-        if size is None and not keeps_alive:
-            self._close_gently()
-        elif self._transport.is_closing():
+        return start if head and head.method == b"HEAD" else start + body
+
+    def _send(self, data: bytes, rest: LongBody | None = None) -> None:
+        try:
+            self._transport.write(data)
+            if rest:
+                self._long_reply = rest
+                self._service.lines_in_flight += len(rest.lines)
+                self._loop.call_soon(self._send_long_reply)
+            elif not self._keeps_alive():
+                self._close_gently()
+        except MemoryError:
+            self._abandon()
+        if self._transport.is_closing():
             # The write failed. Stop here, or pipelined requests would take lines and lose them.
             self._is_closing = True
-
-    def _begin_long_reply(self, lines: Lines, size: int) -> None:
-        service, method = self._service, self._head and self._head.method
-        if method == b"GET" and not service.has_room_for(len(lines)):
-            self._refuse(HttpError(503, "too many long listings are being read; try again"))
-            return
-        self._send(200, b"", size)
-        self._long_reply = _blocks([] if method == b"HEAD" else lines)
-        self._lines_in_flight = len(lines)
-        service.lines_in_flight += len(lines)
-        self._loop.call_soon(self._send_long_reply)
 
     def _send_long_reply(self) -> None:
         """Write the next block of a long reply, unless the client is not keeping up.
@@ -250,9 +323,13 @@ class Connection(asyncio.BufferedProtocol):
             return
         if self._long_reply:
             self._progress_at = monotonic()
-            if block := next(self._long_reply, None):
-                self._transport.write(block)
-                self._loop.call_soon(self._send_long_reply)
+            try:
+                if block := self._service.spare.retrying(self._long_reply.next_block):
+                    self._transport.write(block)
+                    self._loop.call_soon(self._send_long_reply)
+                    return
+            except MemoryError:
+                self._abandon()
                 return
             self._drop_long_reply()
             if not self._keeps_alive():
@@ -260,11 +337,12 @@ class Connection(asyncio.BufferedProtocol):
         self._advance()
 
     def _drop_long_reply(self) -> None:
-        self._service.lines_in_flight -= self._lines_in_flight
-        self._long_reply, self._lines_in_flight = None, 0
+        if self._long_reply:
+            self._service.lines_in_flight -= len(self._long_reply.lines)
+        self._long_reply = None
 
     def _close_gently(self) -> None:
-        """Close the connection, after up to LINGER seconds if the client may still be sending."""
+        """Close the connection, but not at once if the client may still be sending."""
         self._is_closing = True
         self._progress_at = monotonic()
         still_sending = self._head is None or self._reader.in_body or self._reader.unread
@@ -272,7 +350,8 @@ class Connection(asyncio.BufferedProtocol):
             self._close()
             return
         self._transport.resume_reading()
-        self._loop.call_later(LINGER, self._close)
+        if not self._to_discard:
+            self._loop.call_later(LINGER, self._close)
         if self._transport.can_write_eof():
             with suppress(OSError):
                 self._transport.write_eof()
@@ -286,7 +365,7 @@ class Connection(asyncio.BufferedProtocol):
     def _check_for_stall(self) -> None:
         """Drop the client if it has made no progress for too long, or else check again later."""
         timeout = self._service.timeout
-        is_sending = self._upload or self._reader.unread or not self._has_served
+        is_sending = self._upload or self._reader.unread or self._to_discard or not self._has_served
         is_reading = self._long_reply or self._transport.get_write_buffer_size()
         if is_reading and (unsent := sockets.unsent_bytes(self._transport)) != self._last_unsent:
             self._last_unsent, self._progress_at = unsent, monotonic()
@@ -300,14 +379,3 @@ class Connection(asyncio.BufferedProtocol):
             self._refuse_unfinished(HttpError(408, "the request stalled (--client-timeout)"))
         else:
             self._close()
-
-
-def _blocks(lines: Lines) -> Iterator[bytes]:
-    """Join lines into blocks of about _WRITE_SIZE bytes at most."""
-    start = 0
-    while start < len(lines):
-        count = 4096
-        while count > 1 and sum(map(len, lines[start : start + count])) > _WRITE_SIZE:
-            count //= 4
-        yield b"\n".join([*lines[start : start + count], b""])
-        start += count

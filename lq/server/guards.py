@@ -15,8 +15,7 @@ class Guards:
         self.on_loopback = True
 
     def check(self, head: Head) -> None:
-        host = head.headers.get(b"host", b"").lower()
-        origin = head.headers.get(b"origin")
+        host, origin = head.host, head.headers.get(b"origin")
         if origin is not None and origin.lower() not in (b"http://" + host, b"https://" + host):
             raise HttpError(403, "refused: a foreign Origin, as from a web page")
         if self._token:

@@ -2,7 +2,6 @@
 
 import re
 from functools import lru_cache
-from http import HTTPStatus
 
 LONGEST_HEAD = 64 * 1024
 # Clients send the same headers again and again, so heads up to this size are cached.
@@ -13,7 +12,10 @@ _TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 _TEXT = rb"[^\x00-\x08\x0a-\x1f\x7f]*"
 _REQUEST_LINE = re.compile(rb"(%s) ([^\x00-\x20\x7f]+) HTTP/(\d\.\d)" % _TOKEN)
 _FIELD = re.compile(rb"(%s):(%s)" % (_TOKEN, _TEXT))
-_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;%s)?" % _TEXT)
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})(?:[ \t]*;%s)?" % _TEXT)
+_ABSOLUTE_FORM = re.compile(rb"https?://([^/?]*)/?(.*)", re.IGNORECASE)
+# What would make two readers disagree about which host is meant.
+_NOT_IN_A_HOST = re.compile(rb"[\s/?#@\\]")
 _LEADING_BLANKS = re.compile(rb"(?:\r\n)+")
 _ONLY_ONCE = (b"host", b"content-length", b"transfer-encoding", b"authorization", b"origin")
 
@@ -34,12 +36,15 @@ class Head:
         if not (match := _REQUEST_LINE.fullmatch(request_line)):
             raise HttpError(400, "malformed request line (a space in a name is %20)")
         self.method, self.target, version = match.groups()
-        if version not in (b"1.0", b"1.1"):
+        # A later minor version is to be read as the latest that we know.
+        if not version.startswith(b"1."):
             raise HttpError(505, "only HTTP/1.0 and HTTP/1.1 are spoken here")
         self.is_http_1_0 = version == b"1.0"
         self.headers = _fields(lines)
         if not self.is_http_1_0 and b"host" not in self.headers:
             raise HttpError(400, "the Host header is missing")
+        # The path includes the query.
+        self.host, self.path = self._host_and_path()
         # None when the body is chunked.
         self.length = self._body_length()
         tokens = self.headers.get(b"connection", b"").lower().replace(b",", b" ").split()
@@ -51,6 +56,17 @@ class Head:
             raise HttpError(417, "the only expectation known is 100-continue")
         self.expects_continue = bool(expectation)
 
+    def _host_and_path(self) -> tuple[bytes, bytes]:
+        host = self.headers.get(b"host", b"")
+        if _NOT_IN_A_HOST.search(host):
+            raise HttpError(400, "malformed Host header")
+        if not (match := _ABSOLUTE_FORM.fullmatch(self.target)):
+            return host.lower(), self.target
+        # The host of an absolute target overrides the header (RFC 9112, 3.2.2).
+        if match[1][:1] in b":" or _NOT_IN_A_HOST.search(match[1]):
+            raise HttpError(400, "an absolute target needs a host, and may name no user")
+        return match[1].lower(), b"/" + match[2]
+
     def _body_length(self) -> int | None:
         length, coding = map(self.headers.get, (b"content-length", b"transfer-encoding"))
         if coding is not None:
@@ -58,6 +74,8 @@ class Head:
                 raise HttpError(
                     400, "ambiguous framing: Transfer-Encoding with a length or HTTP/1.0"
                 )
+            if coding.lower().rpartition(b",")[2].strip() != b"chunked":
+                raise HttpError(400, "ambiguous framing: the last Transfer-Encoding is not chunked")
             if coding.lower() != b"chunked":
                 raise HttpError(501, "the only Transfer-Encoding known is chunked")
             return None
@@ -121,6 +139,8 @@ class Reader:
         if self.unread.startswith(b"\x16\x03"):
             raise HttpError(400, "this port speaks plain HTTP, not TLS")
         if len(self.unread) >= LONGEST_HEAD + 4:
+            if b"\n" not in self.unread[:LONGEST_HEAD]:
+                raise HttpError(414, "the URL is over 64 KiB; send lines as the body")
             raise HttpError(431, "the headers are over 64 KiB")
         if any(self.unread.find(ending, self._searched) >= 0 for ending in (b"\n\n", b"\n\r\n")):
             raise HttpError(400, "lines must end in CRLF")
@@ -163,18 +183,3 @@ class Reader:
             self._trailer_size = None if self._left else 0
         else:
             raise HttpError(400, "malformed chunked body")
-
-
-@lru_cache(maxsize=64)
-def reply_head(status: int, keep_alive: bool, is_http_1_0: bool) -> bytes:
-    """Return a reply's status line and headers, with %d in place of the body's length."""
-    lines = [
-        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}",
-        "Content-Type: text/plain; charset=utf-8",
-        "Content-Length: %d",
-    ]
-    if status == 401:
-        lines.append('WWW-Authenticate: Basic realm="lq"')
-    if is_http_1_0 or not keep_alive:
-        lines.append("Connection: keep-alive" if keep_alive else "Connection: close")
-    return "\r\n".join([*lines, "", ""]).encode()

@@ -35,6 +35,7 @@ class Listener(NamedTuple):
     tls: ssl.SSLContext | None
     limits: Limits
     client_timeout: float
+    max_memory: int
 
 
 def load_certificate(certificate: str, key: str) -> ssl.SSLContext:
@@ -57,7 +58,7 @@ async def serve(store: Store, listener: Listener) -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             loop.add_signal_handler(number, stop.set)
     guards = Guards(listener.token, listener.host)
-    service = Service(store, guards, listener.limits, listener.client_timeout)
+    service = Service(store, guards, listener.limits, listener.client_timeout, listener.max_memory)
     limit = descriptors.raise_limit()
     service.most_connections = max(limit - _SPARE_DESCRIPTORS, limit // 2)
     connections: set[Connection] = set()

@@ -17,7 +17,6 @@ Action = Callable[[Lines | None, Wait | None, bytes], Outcome]
 
 _MOST = 2**31 - 1
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_ABSOLUTE_FORM = re.compile(rb"^https?://[^/?]*/?", re.IGNORECASE)
 
 
 class Route(NamedTuple):
@@ -39,7 +38,7 @@ def queue_name(name: bytes) -> bytes:
 
 
 def find(store: Store, head: Head) -> Route:
-    path, _, query_text = _ABSOLUTE_FORM.sub(b"/", head.target).partition(b"?")
+    path, _, query_text = head.path.partition(b"?")
     segments = path.split(b"/")[1:]
     if not path.startswith(b"/") or (path != b"/" and not all(segments)):
         raise HttpError(404)

@@ -4,8 +4,10 @@ from functools import lru_cache
 
 from lq.server import routes
 from lq.server.body import Limits
+from lq.server.budget import Budget
 from lq.server.guards import Guards
 from lq.server.http import Head, HttpError
+from lq.server.replies import Spare
 from lq.stores.base import Store
 
 READ_SIZE = 64 * 1024
@@ -14,7 +16,11 @@ MOST_LINES_IN_FLIGHT = 8_000_000
 
 
 class Service:
-    def __init__(self, store: Store, guards: Guards, limits: Limits, timeout: float) -> None:
+    def __init__(
+        self, store: Store, guards: Guards, limits: Limits, timeout: float, max_memory: int
+    ) -> None:
+        self.budget = Budget(store, max_memory, limits.line)
+        self.spare = Spare()
         self.limits = limits
         self.timeout = timeout
         self.most_connections = 0
@@ -28,8 +34,7 @@ class Service:
             guards.check(head)
             route = routes.find(store, head)
             limits.check_body(head.length or 0)
-            if head.headers.get(b"content-encoding", b"identity").lower() != b"identity":
-                raise HttpError(415, "send the lines uncompressed, with no Content-Encoding")
+            _check_headers(head)
             return route
 
         self.admit = admit
@@ -37,3 +42,13 @@ class Service:
     def has_room_for(self, lines: int) -> bool:
         """Whether a listing of this many lines may start. It always may if it is the only one."""
         return not self.lines_in_flight or self.lines_in_flight + lines <= MOST_LINES_IN_FLIGHT
+
+
+def _check_headers(head: Head) -> None:
+    """Refuse a request that would do harm if we ignored one of its headers."""
+    get = head.headers.get
+    if get(b"content-encoding", b"").lower() not in (b"", b"identity"):
+        raise HttpError(415, "send the lines uncompressed, with no Content-Encoding")
+    is_unmet = get(b"if-match", b"*") != b"*" or get(b"if-none-match") == b"*"
+    if is_unmet and head.method not in (b"GET", b"HEAD"):
+        raise HttpError(412, "the condition is false: every queue exists, and none has an ETag")

@@ -84,6 +84,9 @@ class Wait(NamedTuple):
 
 
 class Store(ABC):
+    # How many copies of the text of added lines may be in memory until the operation is done.
+    copies_in_flight = 1
+
     async def open(self) -> None:  # noqa: B027
         """Get ready to serve, or raise Failure."""
 

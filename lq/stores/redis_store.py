@@ -59,6 +59,9 @@ def _unpack(reply: int | bytes) -> Result:
 
 
 class RedisStore(Store):
+    # Ours, and those that asyncio makes on the way to the socket.
+    copies_in_flight = 4
+
     def __init__(self, url: str, prefix: bytes) -> None:
         self._client = RedisClient(url, prefix)
         self._numbers = count()

@@ -1,7 +1,9 @@
 """What a real lq makes of requests, good and bad."""
 
 import socket
+import time
 from codecs import BOM_UTF8
+from email.utils import parsedate_to_datetime
 
 import pytest
 
@@ -128,6 +130,10 @@ def test_malformed_http_is_refused_with_all_that_follows(server):
         ),
         *((put(line), 400, "header") for line in ("A : b", " folded", "A", "A: \0", "A: b\rc")),
         (put("Transfer-Encoding: gzip, chunked"), 501, "chunked"),
+        (put("Transfer-Encoding: chunked, gzip"), 400, "ambiguous"),
+        (b"PUT /q HTTP/1.1\r\nHost: localhost:1@page.test\r\n\r\n", 400, "Host"),
+        *((raw_request(f"PUT http://{h}/q"), 400, "host") for h in ("", ":80", "a@localhost")),
+        (raw_request("PUT /" + "q" * 70_000), 414, "URL"),
         (put("Expect: miracles"), 417, "100-continue"),
         (put("Content-Encoding: gzip", "Content-Length: 1") + b"a", 415, "uncompressed"),
         (put("A: " + "b" * 70_000), 431, "64 KiB"),
@@ -203,6 +209,10 @@ def test_bad_parameters_and_names_are_refused(server):
         ("/q/to/r?lease=1&tries=2&dead=", "go together"),
         ("/q/to/r?tries=2&dead=d", "go together"),
         ("/q/to/r?lease=1&tries=2&dead=%0A", "control character"),
+        *((f"/q/to/r?holder={h}", "invalid holder") for h in ("", "%0D", "a%09b")),
+        ("/q/touch?lease=1&holder=", "invalid holder"),
+        ("/q/to/r?holder=a&holder=b", "holder is given twice"),
+        ("/q/shift?holder=a", "holder does not apply"),
         ("/q/touch", "needs ?lease"),
         *((f"/q/to/a{code}", "control character") for code in ("%0A", "%00", "%1B", "%C2%85")),
     ]:
@@ -212,7 +222,7 @@ def test_bad_parameters_and_names_are_refused(server):
 
 def test_huge_and_foreign_parameters_do_no_harm(server):
     huge = "9" * 400
-    assert server.ok("POST", f"/q/to/r?n={huge}&lease={huge}w&_=1&_=2") == b"kept\n"
+    assert server.ok("POST", f"/q/to/r?n={huge}&lease={huge}w&_=1&_=2&folder=a") == b"kept\n"
     assert server.ok("POST", f"/r/shift?wait={huge}w") == b"kept\n"
 
 
@@ -260,3 +270,55 @@ def test_clients_that_vanish_mid_reply_do_no_harm(server):
             connection.sendall(raw_request("GET /long") * 5)
             connection.recv(1, socket.MSG_PEEK)
     assert server.ok("DELETE", "/long") == b"300000\n"
+
+
+def test_a_change_that_we_would_misread_is_refused(server):
+    for target in ("/q?line=1", "/q?lines=a", "/q?n=1", "/q?Line=", "/?line=1", "/q?holder="):
+        assert_refusal(server.ask("DELETE", target), 400, target.split("?")[1].split("=")[0])
+    for name, value, status, cause in [
+        ("Content-Range", "bytes 5-5/6", 400, "Content-Range"),
+        ("If-Match", '"a"', 412, "condition"),
+        ("If-None-Match", "*", 412, "condition"),
+    ]:
+        assert_refusal(server.ask("PUT", "/q", b"a", {name: value}), status, cause)
+    assert_unchanged(server)
+    assert server.ok("DELETE", "/q?folder=1&_=2") == b"1\n"
+
+
+def test_every_reply_has_the_date(server):
+    client = server.client()
+    for path in ("/q", "/no/such/route"):
+        before = int(time.time())
+        client.request("GET", path)
+        with client.getresponse() as response:
+            date = response.headers["Date"]
+        assert date.endswith(" GMT")
+        assert before <= parsedate_to_datetime(date).timestamp() <= time.time()
+
+
+def test_the_host_of_an_absolute_target_overrides_the_header(server):
+    assert_refusal(*send_raw(server, raw_request("DELETE http://page.test/q")), 403, "Host")
+    sent = b"GET HTTP://LocalHost:1/q HTTP/1.1\r\nHost: page.test\r\n\r\n"
+    assert send_raw(server, sent) == [(200, b"kept\n")]
+
+
+def test_a_later_minor_version_is_read_as_1_1(server):
+    sent = b"GET /q HTTP/1.2\r\nHost: localhost\r\n\r\n"
+    assert send_raw(server, sent * 2) == [(200, b"kept\n")] * 2
+
+
+def test_only_a_granted_lease_has_a_holder_and_each_is_new(server):
+    client = server.client()
+
+    def holder(path):
+        client.request("POST", path)
+        with client.getresponse() as response:
+            response.read()
+            return response.headers["LQ-Holder"]
+
+    server.ok("POST", "/q", seq(100_000))
+    tokens = [holder(f"/q/to/r?lease=1h&n={n}") for n in (1, 1, 90_000)]
+    assert len(set(tokens)) == 3
+    assert all(token.isalnum() for token in tokens)
+    for path in ("/q/to/r", "/q/shift", "/none/to/r?lease=1h", "/q/to/r?lease=0"):
+        assert holder(path) is None

@@ -1,5 +1,6 @@
 """lq's readers of HTTP and of lines, however the network splits their input."""
 
+import re
 from codecs import BOM_UTF8
 from itertools import pairwise
 
@@ -36,7 +37,7 @@ def requests(draw):
     if framing == "chunked":
         headers.append(one_of(b"Transfer-Encoding: chunked", b"transfer-encoding:CHUNKED "))
         for chunk in filter(None, draw(st.lists(payloads, max_size=3))):
-            size = one_of(b"%x", b"%04X", b"%x;a=b") % len(chunk)
+            size = one_of(b"%x", b"%04X", b"%x;a=b", b"%x \t; a") % len(chunk)
             body += size + b"\r\n" + chunk + b"\r\n"
         body += one_of(b"0\r\n\r\n", b"00;last\r\n\r\n", b"0\r\nDigest: 1\r\n\r\n")
     else:
@@ -83,6 +84,8 @@ def read_with_lq(pieces):
 
 def read_with_h11(stream, count):
     found = []
+    # The RFC allows blanks before a chunk extension; h11 does not.
+    stream = re.sub(rb"(?m)^([0-9A-Fa-f]+)[ \t]+;", rb"\1;", stream)
     for _ in range(count):
         peer = h11.Connection(h11.SERVER)
         # The RFC lets a server skip empty lines before a request; h11 does not.
