@@ -18,6 +18,9 @@ Outcome = Result | Future[Result]
 # The lines that are delayed for the queue NAME wait in NAME.delayed.
 RUNNING, DELAYED, DONE, FAILED = b".running", b".delayed", b".done", b".failed"
 
+# The bytes of memory that a stored line takes, besides its own length.
+LINE_MEMORY = 145
+
 
 class Unavailable(Exception):
     """The store failed. The message says why, and whether anything may have changed."""
@@ -135,8 +138,9 @@ class Store(ABC):
 
 
 def memory_for(count: int, size: int) -> int:
-    """About how many bytes it takes to keep that many lines, of that total size, in memory."""
-    return count * 170 + size
+    """About how many bytes it takes to add that many lines, of that total size, and keep them."""
+    # While a dict grows, its old table and its new one both exist.
+    return count * (LINE_MEMORY + 50) + size
 
 
 def size_lines(sizes: dict[bytes, int]) -> Lines:

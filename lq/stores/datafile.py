@@ -1,23 +1,24 @@
-"""The SQLite file behind --data. Changes are buffered, and committed in batches."""
+"""The SQLite file behind --data."""
 
 import os
 import sqlite3
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby, repeat
+from itertools import chain, groupby, repeat
+from operator import itemgetter
 from typing import Any
 
 import filelock
 
 from common.cli import exits
-from lq.stores.base import Lines
-from lq.stores.queues import Journal, LeaseState
+from lq.stores.changes import Added, Change, Listed, LoggedQueues, Marked, Removed
+from lq.stores.queue import NO_MARK, Mark
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = b"LQdb"
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
 BEGIN;
 PRAGMA application_id = {int.from_bytes(APPLICATION_ID)};
 PRAGMA user_version = {FORMAT};
@@ -29,34 +30,56 @@ CREATE TABLE lines (
     lease_deadline REAL,
     lease_source BLOB,
     lease_tries INTEGER,
-    lease_dead BLOB
+    lease_dead BLOB,
+    lease_holder BLOB,
+    report BLOB
 );
 COMMIT;
 """
-_LEASE_COLUMNS = "expiries, lease_deadline, lease_source, lease_tries, lease_dead"
+_MIGRATE_FROM_1 = """
+BEGIN IMMEDIATE;
+ALTER TABLE lines ADD COLUMN lease_holder BLOB;
+ALTER TABLE lines ADD COLUMN report BLOB;
+UPDATE lines SET lease_holder = CASE WHEN lease_deadline THEN x'' END, report = x''
+    WHERE expiries NOT NULL;
+PRAGMA user_version = 2;
+COMMIT;
+"""
+# The rows of each format, as the current one has them.
+_ROWS = {
+    1: "(SELECT *, CASE WHEN lease_deadline THEN x'' END lease_holder, x'' report FROM lines)",
+    2: "lines",
+}
+_MARK = "expiries, lease_deadline, lease_source, lease_tries, lease_dead, lease_holder, report"
 _INSERT = "INSERT INTO lines (position, queue, line) VALUES (?, ?, ?)"
 _DELETE = "DELETE FROM lines WHERE position = ?"
-_UPDATE_LEASE = f"UPDATE lines SET ({_LEASE_COLUMNS}) = (?, ?, ?, ?, ?) WHERE position = ?"
+_UPDATE = f"UPDATE lines SET ({_MARK}) = (?, ?, ?, ?, ?, ?, ?) WHERE position = ?"
 # Finds rows with values of the wrong type, which SQLite allows and its quick_check does not report.
 _FIND_DAMAGED = """
-SELECT position FROM lines
+SELECT position FROM {}
 WHERE (typeof(queue), typeof(line)) != ('blob', 'blob')
-    OR coalesce(expiries, lease_deadline) NOT NULL
-    AND (typeof(expiries), typeof(lease_deadline), typeof(lease_source),
-         typeof(lease_tries), typeof(lease_dead)) != ('integer', 'real', 'blob', 'integer', 'blob')
+    OR typeof(lease_holder) NOT IN ('blob', 'null')
+    OR coalesce(expiries, lease_deadline, lease_holder) NOT NULL
+    AND (typeof(expiries), typeof(lease_deadline), typeof(lease_source), typeof(lease_tries),
+         typeof(lease_dead), typeof(report))
+        != ('integer', 'real', 'blob', 'integer', 'blob', 'blob')
 """
+# The file is cut to size whenever about this many bytes have been deleted.
+_SHRINK_AFTER = 1024 * 1024
 
-Stored = tuple[OrderedDict[bytes, int], dict[bytes, LeaseState]]
+Log = list[tuple[Change, int]]
 
 
-class DataFile(Journal):
-    def __init__(self, path: str, on_first_change: Callable[[], object]) -> None:
+class Unsure(Exception):
+    """A commit failed in such a way that the file may or may not have its changes."""
+
+
+class DataFile:
+    def __init__(self, path: str) -> None:
         """Open and lock the file. Raise Failure if it is in use, damaged or not lq's."""
         self.path = path
-        # The queues that have changed since the last commit.
-        self.changed: set[bytes] = set()
-        self._on_first_change = on_first_change
-        self._statements: list[tuple[str, Iterable[tuple[object, ...]]]] = []
+        self._saved: Log | None = None
+        self._deleted = 0
         real_path = os.path.realpath(path)
         try:
             self._check_header(real_path)
@@ -89,72 +112,108 @@ class DataFile(Journal):
     def _prepare(self) -> None:
         database = self._database
         database.execute("PRAGMA synchronous = FULL")
+        # On macOS, a plain fsync leaves the data in the drive's cache.
+        database.execute("PRAGMA fullfsync = ON")
         if not self._scalar("PRAGMA page_count"):
             database.executescript(_SCHEMA)
         if (version := self._scalar("PRAGMA user_version")) > FORMAT:
             raise self.failure(f"its format is {version} and this lq reads {FORMAT}; upgrade lq")
-        if version != FORMAT or self._scalar("PRAGMA quick_check(1)") != "ok":
+        if version not in _ROWS or self._scalar("PRAGMA quick_check(1)") != "ok":
             raise self.failure("it is damaged")
-        if damaged := database.execute(_FIND_DAMAGED).fetchone():
+        if damaged := database.execute(_FIND_DAMAGED.format(_ROWS[version])).fetchone():
             raise self.failure(f"it is damaged at row {damaged[0]}")
-        database.execute("PRAGMA journal_mode = WAL")
-        database.execute(f"PRAGMA journal_size_limit = {16 * 1024 * 1024}")
-        self._next_row: int = self._scalar("SELECT coalesce(max(position), 0) + 1 FROM lines")
+        self._version: int = version
 
     def _scalar(self, query: str) -> Any:
         return self._database.execute(query).fetchone()[0]
 
-    def read(self, names: set[bytes] | None = None) -> Iterator[tuple[bytes, Stored]]:
-        """Read the named queues, or all of them, as of the last commit."""
-        stored: dict[bytes, Stored] = {name: (OrderedDict(), {}) for name in names or ()}
-        query = f"SELECT position, queue, line, {_LEASE_COLUMNS} FROM lines ORDER BY position"
+    def load(self, queues: LoggedQueues) -> None:
+        """Read every line into `queues`, and only then bring the file up to date."""
+        database = self._database
+        query = f"SELECT position, queue, line, {_MARK} FROM {_ROWS[self._version]} ORDER BY 1"
         try:
-            for row, name, line, *state in self._database.execute(query):
-                if names is None and name not in stored:
-                    stored[name] = OrderedDict(), {}
-                if name in stored:
-                    if line in stored[name][0]:
-                        raise self.failure(f"it is damaged at row {row}")
-                    stored[name][0][line] = row
-                    if state[0] is not None:
-                        stored[name][1][line] = LeaseState(*state)
+            last = NO_MARK
+            for row in database.execute(query):
+                if row[3] is not None and (last is NO_MARK or row[3:] != last):
+                    last = Mark(*row[3:])
+                if not queues.restore(row[0], row[1], row[2], NO_MARK if row[3] is None else last):
+                    raise self.failure(f"it is damaged at row {row[0]}")
+            database.execute("PRAGMA journal_mode = WAL")
+            database.execute(f"PRAGMA journal_size_limit = {16 * 1024 * 1024}")
+            if self._version == 1:
+                database.executescript(_MIGRATE_FROM_1)
         except sqlite3.Error as error:
             raise self.failure(str(error)) from None
-        return iter(stored.items())
+        # Only a rewrite makes a file of format 1 able to shrink. That needs room for a copy, so
+        # on a full disk it is left for the next start.
+        with suppress(sqlite3.Error):
+            if not self._scalar("PRAGMA auto_vacuum"):
+                with suppress(sqlite3.Error):
+                    database.executescript("PRAGMA auto_vacuum = FULL; VACUUM")
+                self._empty_wal()
 
-    def added(self, name: bytes, lines: Lines) -> Iterable[int]:
-        rows = range(self._next_row, self._next_row + len(lines))
-        self._next_row = rows.stop
-        if lines:
-            self._buffer(name, _INSERT, zip(rows, repeat(name), lines))
-        return rows
-
-    def removed(self, name: bytes, rows: Iterable[int]) -> None:
-        self._buffer(name, _DELETE, zip(rows))
-
-    def lease_state_changed(self, name: bytes, row: int, state: LeaseState) -> None:
-        self._buffer(name, _UPDATE_LEASE, [(*state, row)])
-
-    def _buffer(self, name: bytes, statement: str, values: Iterable[tuple[object, ...]]) -> None:
-        if not self.changed:
-            self._on_first_change()
-        self.changed.add(name)
-        self._statements.append((statement, values))
-
-    def commit(self) -> None:
-        """Put every change so far on disk, or none of them and raise sqlite3.Error."""
-        statements, self._statements, self.changed = self._statements, [], set()
+    def commit(self, log: Log) -> None:
+        """Put all these changes on disk. After an exception, `has_saved` tells all from none."""
+        if self.has_saved(log):
+            return
+        database = self._database
         try:
-            self._database.execute("BEGIN IMMEDIATE")
-            for statement, batch in groupby(statements, key=lambda entry: entry[0]):
-                self._database.executemany(statement, (row for _, rows in batch for row in rows))
-            self._database.execute("COMMIT")
-        except sqlite3.Error:
-            with suppress(sqlite3.Error):
-                self._database.rollback()
-                # Empty the write-ahead log, so that a small change can succeed on a full disk.
-                self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            database.execute("BEGIN IMMEDIATE")
+            for statement, batch in groupby(self._statements(log), key=itemgetter(0)):
+                database.executemany(statement, chain.from_iterable(map(itemgetter(1), batch)))
+            # One statement, so that nothing can fail between the two.
+            _, self._saved = database.execute("COMMIT"), log
+        except BaseException as error:
+            self._roll_back(error)
             raise
+
+    def has_saved(self, log: Log) -> bool:
+        return self._saved is log
+
+    def _statements(self, log: Log) -> Iterator[tuple[str, Iterable[tuple[object, ...]]]]:
+        for change, _ in log:
+            match change:
+                case Removed():
+                    self._deleted += sum(map(len, change.lines)) + 50 * len(change.lines)
+                    yield _DELETE, zip(change.positions)
+                case Added():
+                    yield _INSERT, zip(change.positions, repeat(change.queue.name), change.lines)
+                case Marked():
+                    pairs = zip(change.marks, change.positions, strict=True)
+                    yield _UPDATE, ((*mark, position) for mark, position in pairs)
+                case Listed() if not change.is_new and change.queue.positions:
+                    self._deleted += change.queue.memory
+                    yield _DELETE, zip(change.queue.positions.values())
+
+    def _roll_back(self, cause: BaseException) -> None:
+        try:
+            self._database.rollback()
+        except Exception as error:
+            raise Unsure(f"cannot roll back: {error}") from None
+        # Emptying the write-ahead log lets a small change succeed on a full disk. It also removes
+        # a commit that was written whole but not synced, which a restart would bring back.
+        is_unsynced = getattr(cause, "sqlite_errorname", "") == "SQLITE_IOERR_FSYNC"
+        if not self._empty_wal() and is_unsynced:
+            raise Unsure(f"cannot sync: {cause}")
+
+    def _empty_wal(self) -> bool:
+        """Move the write-ahead log into the file, cut both to size, and say if that worked."""
+        try:
+            # Do not wait for a reader, such as a backup.
+            self._database.execute("PRAGMA busy_timeout = 0")
+            try:
+                return not self._scalar("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                self._database.execute("PRAGMA busy_timeout = 1000")
+        except (sqlite3.Error, MemoryError):
+            return False
+
+    def give_space_back(self) -> None:
+        """After a commit, free its log, and shrink the file if much has been deleted."""
+        self._saved = None
+        if self._deleted >= _SHRINK_AFTER:
+            self._deleted = 0
+            self._empty_wal()
 
     def close(self) -> None:
         self._database.close()

@@ -5,80 +5,134 @@ while it is written the next turn's requests gather in their sockets.
 """
 
 import asyncio
-import os
 import sqlite3
 from asyncio import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from common.cli import exits
-from lq.stores.base import Outcome, Result, Unavailable
-from lq.stores.datafile import DataFile
-from lq.stores.memory import MemoryStore
-
-# After a failed write, overdue leases wait this long instead of failing again at once.
-_EXPIRY_BACKOFF = 1.0
+from lq.stores.base import Lines, Outcome, Result, Take, Unavailable, Wait
+from lq.stores.datafile import DataFile, Unsure
+from lq.stores.memory import Arguments, MemoryStore, Operation, abort, insist
 
 
 class DurableStore(MemoryStore):
     def __init__(self, path: str) -> None:
-        self._data_file = DataFile(path, lambda: asyncio.get_running_loop().call_soon(self._commit))
-        self._pending_replies: list[tuple[Future[Result], Result]] = []
+        super().__init__()
+        self._data_file = DataFile(path)
+        # The replies that wait for the commit, each with the operation that gave its result.
+        self._pending: dict[Future[Result], tuple[Any, Operation, Arguments]] = {}
+        # The reply to the current operation. It joins those only if the operation succeeds.
+        self._current: tuple[Future[Result], tuple[Any, Operation, Arguments]] | None = None
+        self._is_commit_due = False
         self._last_fault = ""
-        super().__init__(self._data_file)
 
     async def open(self) -> None:
-        self._restore(None)
+        self._data_file.load(self.queues)
         self.schedule_expiry()
 
     async def close(self) -> None:
-        await super().close()
         self._commit()
+        await super().close()
         self._data_file.close()
 
-    def answer(self, result: Result) -> Outcome:
+    def answer(self, result: Outcome, operation: Operation, arguments: Arguments) -> Outcome:
         # Reads wait too, or they could report a change that is then undone.
-        if not self._data_file.changed:
+        if not self.queues.log:
             return result
+        if not self._is_commit_due:
+            asyncio.get_running_loop().call_soon(insist, self._commit)
+            self._is_commit_due = True
         future: Future[Result] = Future()
-        self._pending_replies.append((future, result))
+        self._current = future, (result, operation, arguments)
         return future
 
-    def answer_waiter(self, future: Future[Result], result: Result) -> None:
-        if self._data_file.changed:
-            self._pending_replies.append((future, result))
+    def answer_waiter(self, future: Future[Result], take: Take, wait: Wait, lines: Lines) -> None:
+        if self.queues.log:
+            self._pending[future] = lines, self._wait_again, (take, wait)
         else:
-            future.set_result(result)
+            super().answer_waiter(future, take, wait, lines)
+
+    def keep_changes(self) -> None:
+        if self._current:
+            self._pending[self._current[0]] = self._current[1]
+            self._current = None
+
+    def undo(self, logged: int) -> None:
+        self._current = None
+        super().undo(logged)
+
+    def _wait_again(self, take: Take, wait: Wait) -> Outcome:
+        return [] if wait.over.done() or not wait.is_present() else self.take_or_wait(take, wait)
 
     def _commit(self) -> None:
-        """Write the buffered changes, and send the replies that were waiting for them."""
-        changed, pending, self._pending_replies = self._data_file.changed, self._pending_replies, []
-        if not changed:
-            return
-        try:
-            self._data_file.commit()
-        except sqlite3.Error as error:
-            self._undo(changed, f"cannot write the data file: {error}")
-            for future, _ in pending:
-                future.set_exception(Unavailable(f"{self._last_fault}; nothing was changed"))
-            return
-        self._last_fault = ""
-        for future, result in pending:
-            future.set_result(result)
+        """Write the logged changes, and send the replies that wait. It is safe to repeat this."""
+        self._is_commit_due = False
+        if self.queues.log:
+            try:
+                self._data_file.commit(self.queues.log)
+            except Unsure as error:
+                abort(f"{error}: '{self._data_file.path}'")
+            except Exception as error:
+                if not self._data_file.has_saved(self.queues.log):
+                    self._recover(error)
+                    return
+            self._last_fault = ""
+            self.queues.keep()
+        for future, (result, _, _) in self._pending.items():
+            if not future.done():
+                future.set_result(result)
+        self._pending.clear()
+        self._data_file.give_space_back()
 
-    def _undo(self, changed: set[bytes], fault: str) -> None:
-        """After a failed commit, reload the changed queues from the data file."""
-        if fault != self._last_fault:
-            exits.say(f"{fault}: '{self._data_file.path}'")
-        self._last_fault = fault
+    def _recover(self, error: Exception) -> None:
+        """Undo a failed commit. If requests shared it, let each try a commit of its own."""
         try:
-            self._restore(changed)
-        except exits.Failure as failure:
-            # Memory and disk now differ, so any further reply could be wrong.
-            exits.say(str(failure))
-            os._exit(failure.status)
-        for name in changed:
-            self.serve_waiters(name)
-        self.schedule_expiry(not_before=_EXPIRY_BACKOFF)
+            pending, self._pending = self._pending, {}
+            insist(self.undo, 0)
+            self.back_off()
+            cause = error if isinstance(error, sqlite3.Error) else repr(error)
+            fault = f"cannot write the data file: {cause}"
+            if fault != self._last_fault:
+                exits.say(f"{fault}: '{self._data_file.path}'")
+            self._last_fault = fault
+            is_shared = sum(entry[1] != self._wait_again for entry in pending.values()) > 1
+            for future, (_, operation, arguments) in pending.items():
+                if is_shared:
+                    self._try_alone(future, operation, arguments)
+                elif not future.done():
+                    future.set_exception(Unavailable(f"{fault}; nothing was changed"))
+            # A line that is back in its place may be what a later waiter wants.
+            with suppress(Exception):
+                self.serve_all_waiters()
+        except Exception as second:
+            abort(repr(second))
 
-    def _restore(self, names: set[bytes] | None) -> None:
-        for name, (rows, states) in self._data_file.read(names):
-            self.queues.restore(name, rows, states)
+    def _try_alone(
+        self, future: Future[Result], operation: Operation, arguments: Arguments
+    ) -> None:
+        if future.done():
+            return
+        if operation == self.take_or_wait:
+            operation = self._wait_again
+        try:
+            outcome = self.run(operation, *arguments)
+        except Exception as error:
+            future.set_exception(error)
+            return
+        if isinstance(outcome, Future):
+            outcome.add_done_callback(partial(_pass_on, future))
+            self._commit()
+        else:
+            future.set_result(outcome)
+
+
+def _pass_on(future: Future[Result], source: Future[Result]) -> None:
+    error = source.exception()
+    if future.done():
+        return
+    if error:
+        future.set_exception(error)
+    else:
+        future.set_result(source.result())

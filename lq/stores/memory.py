@@ -1,149 +1,225 @@
-"""The in-memory store: adds waiting clients and a timer for lease expiry to the queues."""
+"""The in-memory store: makes each operation atomic, and adds waiters and a timer to the queues."""
 
 import asyncio
 import os
 from asyncio import Future
 from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
 
 from common.cli import exits
-from lq.stores import queues
-from lq.stores.base import (
-    AT_THE_END,
-    Lines,
-    Outcome,
-    Placement,
-    Result,
-    Store,
-    Take,
-    Wait,
-    size_lines,
-)
+from lq.stores.base import AT_THE_END, Lines, Outcome, Placement, Result, Store, Take, Wait
+from lq.stores.queues import Queues, now
 
 # After this many expiries in a row, the event loop gets a turn to serve clients.
-_EXPIRIES_AT_ONCE = 5000
+_EXPIRIES_AT_ONCE = 2000
+# After a failure, overdue lines wait this long instead of failing again at once.
+_EXPIRY_BACKOFF = 1.0
+
+Operation = Callable[..., Outcome]
+Arguments = tuple[Any, ...]
+
+
+def abort(reason: str) -> NoReturn:
+    """Exit without a commit, as any further reply could be wrong."""
+    try:
+        exits.say(f"cannot be sure of the queues' state: {reason}")
+    finally:
+        os._exit(exits.FAILED)
+
+
+def insist(step: Callable[..., object], *arguments: object) -> None:
+    """Run a step that must not be left half done, and that is safe to repeat."""
+    try:
+        step(*arguments)
+    except Exception:
+        try:
+            step(*arguments)
+        except Exception as error:
+            abort(repr(error))
 
 
 class MemoryStore(Store):
-    def __init__(self, journal: queues.Journal | None = None) -> None:
-        self.queues = queues.Queues(journal or queues.Journal())
+    def __init__(self) -> None:
+        self.queues = Queues()
         self._waiters: dict[bytes, OrderedDict[Future[Result], tuple[Take, Wait]]] = {}
+        # The waiters whose wait the current operation ends, unless it fails, and their lines.
+        self._served: dict[Future[Result], tuple[Take, Wait, Lines]] = {}
         self._expiry_timer: asyncio.TimerHandle | None = None
         self._expiry_due = 0.0
+        self._no_expiry_before = 0.0
 
     async def close(self) -> None:
         if self._expiry_timer:
             self._expiry_timer.cancel()
 
-    def answer(self, result: Result) -> Outcome:
-        """Return an operation's result. DurableStore overrides this to delay it until a commit."""
-        return result
-
-    def answer_waiter(self, future: Future[Result], result: Result) -> None:
-        future.set_result(result)
+    def memory_used(self) -> int:
+        return self.queues.memory_used()
 
     def sizes(self) -> Outcome:
-        sizes = {name: len(queue) for name, queue in self.queues.by_name.items()}
-        return self.answer(size_lines(sizes))
+        return self.run(self.queues.sizes)
 
     def clear(self) -> Outcome:
-        return self.answer(sum(map(self.queues.drop, list(self.queues.by_name))))
+        return self.run(self.queues.clear)
 
     def lines(
         self, name: bytes, among: Lines | None, most: int | None = None, with_reports: bool = False
     ) -> Outcome:
-        return self.answer(self.queues.present(name, among))
+        return self.run(self.queues.lines, name, among, most, with_reports)
 
     def add(self, name: bytes, lines: Lines, placement: Placement = AT_THE_END) -> Outcome:
-        added = self.queues.add(name, lines)
-        self.serve_waiters(name)
-        return self.answer(added)
+        return self.run(self.queues.add, name, lines, placement)
 
     def replace(self, name: bytes, lines: Lines) -> Outcome:
-        self.queues.drop(name)
-        return self.add(name, lines)
+        return self.run(self.queues.replace, name, lines)
 
     def remove(self, name: bytes, among: Lines | None, holder: bytes | None = None) -> Outcome:
-        if among is None:
-            return self.answer(self.queues.drop(name))
-        lines = self.queues.present(name, among)
-        self.queues.remove(name, lines)
-        return self.answer(len(lines))
+        return self.run(self.queues.delete, name, among, holder)
 
     def take(self, take: Take, wait: Wait | None = None) -> Outcome:
-        lines = self.queues.take(take)
-        if wait and not lines:
-            return self._add_waiter(take, wait)
-        if lines and take.target is not None:
-            self.serve_waiters(take.target)
-        return self.answer(lines)
+        if wait is None:
+            return self.run(self.queues.take, take)
+        return self.run(self.take_or_wait, take, wait)
 
     def touch(
         self, name: bytes, lines: Lines, seconds: float, holder: bytes | None = None
     ) -> Outcome:
-        renewed = self.queues.touch(name, lines, seconds)
-        self.schedule_expiry()
-        return self.answer(renewed)
+        return self.run(self.queues.touch, name, lines, seconds, holder)
 
-    def _add_waiter(self, take: Take, wait: Wait) -> Future[Result]:
-        future: Future[Result] = Future()
+    def run(self, operation: Operation, *arguments: Any) -> Outcome:
+        """Do an operation and serve the waiters that it helps: all of that, or none and raise."""
+        queues = self.queues
+        logged, waiter, is_done = len(queues.log), None, False
+        try:
+            if isinstance(outcome := operation(*arguments), Future):
+                waiter = outcome
+                self._add_waiter(waiter, *arguments)
+            if queues.to_serve:
+                self._serve_waiters()
+            if queues.deadlines:
+                self.schedule_expiry()
+            if waiter is None:
+                outcome = self.answer(outcome, operation, arguments)
+            is_done = True
+            self.finish()
+            return outcome
+        except BaseException:
+            if is_done:
+                insist(self.finish)
+                return outcome
+            insist(self.undo, logged)
+            if waiter:
+                insist(self._forget, arguments[0].source, waiter)
+            raise
+
+    def answer(self, result: Outcome, operation: Operation, arguments: Arguments) -> Outcome:
+        """Return an operation's result. DurableStore overrides this to delay it until a commit."""
+        return result
+
+    def finish(self) -> None:
+        """Make the current operation final. It is safe to repeat this."""
+        if self._served:
+            for future, (take, wait, lines) in self._served.items():
+                self._forget(take.source, future)
+                self.answer_waiter(future, take, wait, lines)
+            self._served.clear()
+        self.keep_changes()
+
+    def answer_waiter(self, future: Future[Result], take: Take, wait: Wait, lines: Lines) -> None:
+        if not future.done():
+            future.set_result(lines)
+
+    def keep_changes(self) -> None:
+        self.queues.keep()
+
+    def undo(self, logged: int) -> None:
+        """Undo the current operation, which began with that many changes in the log."""
+        self._served.clear()
+        self.queues.undo(logged)
+
+    def take_or_wait(self, take: Take, wait: Wait) -> Outcome:
+        """Return the lines taken, or else a future for `run` to put among the waiters."""
+        return self.queues.take(take) or Future()
+
+    def _add_waiter(self, future: Future[Result], take: Take, wait: Wait) -> None:
+        wait.over.add_done_callback(lambda _over: insist(self._give_up, take.source, future))
         self._waiters.setdefault(take.source, OrderedDict())[future] = take, wait
 
-        def give_up(_over: Future[None]) -> None:
-            if future in self._waiters.get(take.source, ()):
-                self._release_waiter(take.source, future, [])
+    def _give_up(self, name: bytes, future: Future[Result]) -> None:
+        if future in self._waiters.get(name, ()) and not future.done():
+            future.set_result([])
+        self._forget(name, future)
 
-        wait.over.add_done_callback(give_up)
-        return future
+    def _forget(self, name: bytes, future: Future[Result]) -> None:
+        if (waiters := self._waiters.get(name)) is not None:
+            waiters.pop(future, None)
+            if not waiters:
+                del self._waiters[name]
 
-    def _release_waiter(self, name: bytes, future: Future[Result], lines: Lines) -> None:
-        del self._waiters[name][future]
-        if not self._waiters[name]:
-            del self._waiters[name]
-        self.answer_waiter(future, lines)
+    def _serve_waiters(self) -> None:
+        """Give lines to the clients that wait for them, in order of arrival.
 
-    def serve_waiters(self, name: bytes) -> None:
-        """Give a queue's lines to the clients that wait for them, in order of arrival.
-
-        When a waiter moves lines to another queue, that queue's waiters are served too.
+        A waiter's take may help other waiters, and they are served too.
         """
-        grown = [name]
-        while grown:
-            name = grown.pop()
-            served: list[tuple[Future[Result], Lines]] = []
+        queues = self.queues
+        while queues.to_serve:
+            name, _ = queues.to_serve.popitem()
             for future, (take, wait) in self._waiters.get(name, {}).items():
-                if name not in self.queues.by_name:
+                if name not in queues.by_name:
                     break
+                if future in self._served:
+                    continue
                 if wait.over.done() or not wait.is_present():
-                    served.append((future, []))
-                elif lines := self.queues.take(take):
-                    served.append((future, lines))
-                    grown += [] if take.target is None else [take.target]
-            for future, lines in served:
-                self._release_waiter(name, future, lines)
-        self.schedule_expiry()
+                    self._served[future] = take, wait, []
+                elif lines := queues.take(take):
+                    self._served[future] = take, wait, lines
 
-    def schedule_expiry(self, not_before: float = 0) -> None:
-        """Set the timer for the earliest lease deadline, at least `not_before` seconds from now."""
-        deadline = self.queues.next_deadline()
-        if deadline is None or (
-            self._expiry_timer and self._expiry_due <= deadline and not not_before
-        ):
+    def serve_all_waiters(self) -> None:
+        self.queues.to_serve.update(dict.fromkeys(self._waiters))
+        self._run_unasked(lambda: 0)
+
+    def schedule_expiry(self) -> None:
+        """See that the timer goes off by the earliest deadline."""
+        if not self.queues.deadlines:
             return
+        due = max(self.queues.deadlines[0][0], self._no_expiry_before)
+        if (old := self._expiry_timer) and self._expiry_due <= due:
+            return
+        timer = asyncio.get_running_loop().call_later(due - now(), insist, self._on_timer)
+        self._expiry_timer, self._expiry_due = timer, due
+        if old:
+            old.cancel()
+
+    def back_off(self) -> None:
+        """After a failure, put off the next expiries."""
+        self._no_expiry_before = now() + _EXPIRY_BACKOFF
         if self._expiry_timer:
             self._expiry_timer.cancel()
-        self._expiry_due = deadline
-        delay = max(deadline - queues.now(), not_before)
-        self._expiry_timer = asyncio.get_running_loop().call_later(delay, self._expire)
-
-    def _expire(self) -> None:
-        grown: dict[bytes, None] = {}
-        for _ in range(_EXPIRIES_AT_ONCE):
-            if not (expired := self.queues.expire_one()):
-                break
-            line, destination = expired
-            exits.log(f"lease expired; moved to {os.fsdecode(destination)}: {os.fsdecode(line)}")
-            grown[destination] = None
         self._expiry_timer = None
-        for name in grown:
-            self.serve_waiters(name)
         self.schedule_expiry()
+
+    def _on_timer(self) -> None:
+        self._expiry_timer = None
+        try:
+            self._run_unasked(self._expire)
+        except Exception as error:
+            self.back_off()
+            with suppress(MemoryError):
+                exits.say(f"cannot end leases and delays for now: {error!r}")
+
+    def _run_unasked(self, operation: Operation) -> None:
+        if isinstance(outcome := self.run(operation), Future):
+            # Nobody awaits it, and a failed commit is reported where it fails.
+            outcome.add_done_callback(Future.exception)
+
+    def _expire(self) -> int:
+        time = now()
+        for count in range(_EXPIRIES_AT_ONCE):
+            if not (due := self.queues.first_due(time)):
+                return count
+            queue, line = due
+            event = "lease expired" if queue.is_leased(line) else "delay ended"
+            name = self.queues.expire(queue, line)
+            exits.log(f"{event}; moved to {os.fsdecode(name)}: {os.fsdecode(line)}")
+        return _EXPIRIES_AT_ONCE

@@ -1,15 +1,17 @@
-"""Ordered sets of lines, and their leases, in memory."""
+"""What each operation does to the queues in memory: the rules of leases, delays and reports."""
 
-import heapq
 import time
-from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import islice
-from typing import NamedTuple
+from functools import partial
+from itertools import filterfalse, islice
 
-from lq.stores.base import Lines, Take
+from lq.stores.base import DELAYED, DONE, FAILED, RUNNING, Lines, Placement, Take, size_lines
+from lq.stores.changes import LoggedQueues
+from lq.stores.queue import NO_MARK, Mark, Queue
 
 _EPOCH_OFFSET = time.time() - time.monotonic()
+# Stands in for a queue that does not exist. Nothing changes it.
+_EMPTY = Queue(b"")
 
 
 def now() -> float:
@@ -20,157 +22,185 @@ def now() -> float:
     return time.monotonic() + _EPOCH_OFFSET
 
 
-class LeaseState(NamedTuple):
-    """How often a line's lease has expired, and its current lease if it has one."""
-
-    expiries: int = 0
-    # The remaining fields describe the current lease. A deadline of 0 means that there is none.
-    deadline: float = 0
-    source: bytes = b""
-    tries: int = 0
-    dead: bytes = b""
+def _behind_reports(lines: Lines, marks: dict[bytes, Mark]) -> Lines:
+    return [b"%s\t%s" % (marks.get(line, NO_MARK).report, line) for line in lines]
 
 
-class Journal:
-    """Receives every change to the queues. This base class discards them; DataFile saves them."""
-
-    def added(self, name: bytes, lines: Lines) -> Iterable[int]:
-        """Return the row numbers by which later calls will identify these new lines."""
-        return ()
-
-    def removed(self, name: bytes, rows: Iterable[int]) -> None:
-        pass
-
-    def lease_state_changed(self, name: bytes, row: int, state: LeaseState) -> None:
-        pass
+def _select(queue: Queue, among: Lines | None, holder: bytes | None = None) -> Iterable[bytes]:
+    lines = queue if among is None else filter(queue.positions.__contains__, dict.fromkeys(among))
+    return lines if holder is None else filter(partial(queue.is_held_by, holder), lines)
 
 
-class Queues:
-    def __init__(self, journal: Journal) -> None:
-        # A plain dict would not do: finding its first key slows down with every one removed.
-        self.by_name: dict[bytes, OrderedDict[bytes, int]] = {}
-        self._journal = journal
-        self._lease_states: dict[bytes, dict[bytes, LeaseState]] = {}
-        # A heap. Entries for renewed or acknowledged leases stay until they are popped, or until
-        # the heap outgrows `_sweep_at` and is rebuilt.
-        self._deadlines: list[tuple[float, int, bytes, bytes]] = []
-        self._sweep_at = 1000
-        self._leases_made = 0
+def _opposite(mark: Mark, name: bytes) -> bytes | None:
+    """If a line that leaves its lease for `name` is done or failed, the other of those queues."""
+    if mark.holder is None:
+        return None
+    done, failed = mark.source + DONE, mark.source + FAILED
+    return failed if name == done else done if name == failed else None
 
-    def restore(
-        self, name: bytes, rows: OrderedDict[bytes, int], states: dict[bytes, LeaseState]
-    ) -> None:
-        """Replace a queue's lines and lease states with those read from the data file."""
-        self.by_name.pop(name, None)
-        self._lease_states.pop(name, None)
-        if rows:
-            self.by_name[name] = rows
-        for line, state in states.items():
-            self._cache_lease_state(name, line, state)
 
-    def present(self, name: bytes, among: Lines | None) -> Lines:
-        """Return all the queue's lines, or those of `among` that it holds."""
-        queue = self.by_name.get(name, ())
-        if among is None:
-            return list(queue)
-        return [line for line in dict.fromkeys(among) if line in queue]
+def _delayed(mark: Mark, deadline: float, name: bytes) -> Mark:
+    if mark.holder is not None or 0 < mark.deadline <= deadline:
+        return mark
+    return mark._replace(deadline=deadline, source=name)
 
-    def add(self, name: bytes, lines: Lines) -> int:
-        if not lines:
-            return 0
-        queue = self.by_name.setdefault(name, OrderedDict())
-        new = []
-        for line in lines:
-            if line not in queue:
-                queue[line] = 0
-                new.append(line)
-        for line, row in zip(new, self._journal.added(name, new), strict=False):
-            queue[line] = row
+
+class Queues(LoggedQueues):
+    """The arguments and results are those of Store."""
+
+    def _queue(self, name: bytes) -> Queue:
+        return self.by_name.get(name, _EMPTY)
+
+    def sizes(self) -> Lines:
+        return size_lines({name: len(queue.positions) for name, queue in self.by_name.items()})
+
+    def clear(self) -> int:
+        return sum(map(self.drop, list(self.by_name)))
+
+    def lines(self, name: bytes, among: Lines | None, most: int | None, reports: bool) -> Lines:
+        queue = self._queue(name)
+        lines = list(islice(_select(queue, among), most))
+        return _behind_reports(lines, queue.marks) if reports else lines
+
+    def add(self, name: bytes, lines: Lines, placement: Placement) -> int:
+        lines = list(dict.fromkeys(lines))
+        if placement.only_new:
+            for suffix in (RUNNING, DELAYED, DONE, FAILED):
+                lines = self._absent(name + suffix, lines)
+        if placement.delay:
+            return self._delay(name, self._absent(name, lines), now() + placement.delay)
+        return self._put_first(name, lines) if placement.first else self._append(name, lines)
+
+    def _absent(self, name: bytes, lines: Lines) -> Lines:
+        known = self._queue(name).positions
+        return list(filterfalse(known.__contains__, lines)) if known else lines
+
+    def _append(self, name: bytes, lines: Lines) -> int:
+        if new := self._absent(name, lines):
+            self.insert(name, new)
         return len(new)
 
-    def drop(self, name: bytes) -> int:
-        queue = self.by_name.pop(name, None)
-        if queue is None:
-            return 0
-        self._lease_states.pop(name, None)
-        self._journal.removed(name, queue.values())
-        return len(queue)
-
-    def remove(self, name: bytes, lines: Lines) -> dict[bytes, LeaseState]:
-        """Remove lines, which must all be in the queue, and return their lease states."""
+    def _put_first(self, name: bytes, lines: Lines) -> int:
         if not lines:
-            return {}
-        queue = self.by_name[name]
-        self._journal.removed(name, [queue.pop(line) for line in lines])
-        states = self._lease_states.get(name)
-        removed = {line: states.pop(line) for line in lines if line in states} if states else {}
-        if not queue:
-            del self.by_name[name]
-        if states is not None and not states:
-            del self._lease_states[name]
-        return removed
+            return 0
+        queue = self._queue(name)
+        moved = list(_select(queue, lines))
+        marks = self.remove(queue, moved) if moved else {}
+        queue = self.insert(name, lines, first=True)
+        if marks:
+            self.mark(queue, list(marks), list(marks.values()))
+        return len(lines) - len(moved)
+
+    def _delay(self, name: bytes, lines: Lines, deadline: float) -> int:
+        if not lines:
+            return 0
+        self._append(name + DELAYED, lines)
+        queue, shared = self.by_name[name + DELAYED], Mark(deadline=deadline, source=name)
+        old = [queue.marks.get(line, NO_MARK) for line in lines]
+        new = [shared if mark is NO_MARK else _delayed(mark, deadline, name) for mark in old]
+        self.mark(queue, lines, new)
+        return sum(not mark.deadline for mark in old)
+
+    def replace(self, name: bytes, lines: Lines) -> int:
+        self.drop(name)
+        return self._append(name, list(dict.fromkeys(lines)))
+
+    def delete(self, name: bytes, among: Lines | None, holder: bytes | None = None) -> int:
+        if among is None and holder is None:
+            return self.drop(name)
+        queue = self._queue(name)
+        if lines := list(_select(queue, among, holder)):
+            self.remove(queue, lines)
+        return len(lines)
 
     def take(self, take: Take) -> Lines:
-        source, target, most, lease, among = take[:5]
-        if among is None:
-            lines = list(islice(self.by_name.get(source, ()), most or 1))
+        if (queue := self.by_name.get(take.source)) is None:
+            return []
+        if not (lines := self._choose(queue, take)):
+            return lines
+        marks = self.remove(queue, lines)
+        if take.target is not None:
+            self._arrive(take, take.target, lines, marks)
+        # A copy, as the log keeps `lines`.
+        return _behind_reports(lines, marks) if take.with_reports else lines[:]
+
+    def _choose(self, queue: Queue, take: Take) -> Lines:
+        _, target, most, lease, among, holder = take[:6]
+        leases = _EMPTY
+        if lease and target is not None and target != queue.name:
+            leases = self._queue(target)
+        if among is not None:
+            lines = _select(queue, among, holder)
+            if leases.marks:
+                leases.passed_in.add(queue.name)
+                lines = filterfalse(leases.is_leased, lines)
+            return list(islice(lines, most))
+        if leases.marks:
+            leases.passed_in.add(queue.name)
+            lines = queue.not_leased_in(leases)
+        elif holder == b"":
+            lines = queue.not_leased_in(queue)
+        elif holder is None and (most or 1) == 1:
+            return queue.slots[queue.head : queue.head + 1]  # type: ignore[return-value]
         else:
-            lines = self.present(source, among)[:most]
-        states = self.remove(source, lines)
-        if target is not None:
-            self.add(target, lines)
+            lines = queue
+        if holder is not None:
+            lines = filter(partial(queue.is_held_by, holder), lines)
+        return list(islice(lines, most or 1))
+
+    def _arrive(self, take: Take, target: bytes, lines: Lines, marks: dict[bytes, Mark]) -> None:
+        """Put taken lines, which had these marks, in their target."""
+        name, lease = target + DELAYED if take.delay else target, take.lease
+        self._append(name, lines)
+        if not (marks or lease or take.delay or take.report is not None):
+            return
+        queue = self.by_name[name]
+        deadline = now() + (lease.seconds if lease else take.delay)
+        changed: dict[bytes, Mark] = {}
+        for line in lines:
+            old = marks.get(line, NO_MARK)
+            mark = there = queue.marks.get(line, NO_MARK)
+            was_leased, report = old.holder is not None, take.report
+            if opposite := _opposite(old, name):
+                self.delete(opposite, [line])
+            if report is None:
+                brought = old.report if lease or take.delay or was_leased else b""
+                report = brought if brought or opposite else there.report
+            # Taking a leased line acknowledges it, which resets its count of expiries.
+            expiries = 0 if was_leased else old.expiries
             if lease:
-                terms = (now() + lease.seconds, source, lease.tries, lease.dead)
-                for line in lines:
-                    # Taking a leased line acknowledges it, which resets its count of expiries.
-                    old = states.get(line, LeaseState())
-                    self._set_lease_state(
-                        target, line, LeaseState(0 if old.deadline else old.expiries, *terms)
-                    )
-        return lines
+                mark = Mark(expiries, deadline, take.source, *lease[1:], report)
+            elif take.delay:
+                mark = _delayed(there if there.deadline else Mark(expiries), deadline, target)
+            if mark.report != report:
+                mark = mark._replace(report=report)
+            if mark != there:
+                changed[line] = mark
+        if changed:
+            self.mark(queue, list(changed), list(changed.values()))
 
-    def touch(self, name: bytes, lines: Lines, seconds: float) -> Lines:
-        states = self._lease_states.get(name, {})
-        leased = [line for line in dict.fromkeys(lines) if states.get(line, LeaseState()).deadline]
-        deadline = now() + seconds
-        for line in leased:
-            self._set_lease_state(name, line, states[line]._replace(deadline=deadline))
-        return leased
+    def touch(self, name: bytes, lines: Lines, seconds: float, holder: bytes | None) -> Lines:
+        queue, deadline = self._queue(name), now() + seconds
+        if leased := list(filter(queue.is_leased, _select(queue, lines, holder))):
+            marks = [queue.marks[line]._replace(deadline=deadline) for line in leased]
+            self.mark(queue, leased, marks)
+        return leased[:]
 
-    def next_deadline(self) -> float | None:
-        return self._deadlines[0][0] if self._deadlines else None
-
-    def expire_one(self) -> tuple[bytes, bytes] | None:
-        """End the most overdue lease, moving its line to its source or its dead-letter queue.
-
-        Return the line and that queue's name, or None if no lease is overdue.
-        """
-        while self._deadlines and self._deadlines[0][0] <= now():
-            deadline, _, name, line = heapq.heappop(self._deadlines)
-            if self._deadline_of(name, line) != deadline:
-                continue
-            state = self.remove(name, [line])[line]
-            is_dead = 0 < state.tries <= state.expiries + 1
-            destination = state.dead if is_dead else state.source
-            self.add(destination, [line])
-            if not is_dead and not self._deadline_of(destination, line):
-                self._set_lease_state(destination, line, LeaseState(state.expiries + 1))
-            return line, destination
-        return None
-
-    def _deadline_of(self, name: bytes, line: bytes) -> float:
-        return self._lease_states.get(name, {}).get(line, LeaseState()).deadline
-
-    def _set_lease_state(self, name: bytes, line: bytes, state: LeaseState) -> None:
-        self._journal.lease_state_changed(name, self.by_name[name][line], state)
-        self._cache_lease_state(name, line, state)
-
-    def _cache_lease_state(self, name: bytes, line: bytes, state: LeaseState) -> None:
-        self._lease_states.setdefault(name, {})[line] = state
-        if state.deadline:
-            self._leases_made += 1
-            heapq.heappush(self._deadlines, (state.deadline, self._leases_made, name, line))
-        if len(self._deadlines) > self._sweep_at:
-            live = (each for each in self._deadlines if self._deadline_of(*each[2:]) == each[0])
-            self._deadlines = sorted(live)
-            self._sweep_at = 2 * len(self._deadlines) + 1000
+    def expire(self, queue: Queue, line: bytes) -> bytes:
+        """End a line's lease or delay, and return the name of the queue that it goes to."""
+        old = self.remove(queue, [line])[line]
+        was_leased = old.holder is not None
+        name, expiries, report = old.source, old.expiries + was_leased, old.report
+        if 0 < old.tries <= expiries:
+            name, expiries, report = old.dead, 0, b'{"expiries":%d}' % expiries
+            if opposite := _opposite(old, name):
+                self.delete(opposite, [line])
+        self._append(name, [line])
+        queue = self.by_name[name]
+        there = queue.marks.get(line, NO_MARK)
+        if there.holder is not None or not expiries:
+            expiries = there.expiries
+        if (expiries, report or there.report) != (there.expiries, there.report):
+            mark = there._replace(expiries=expiries, report=report or there.report)
+            self.mark(queue, [line], [mark])
+        return name
