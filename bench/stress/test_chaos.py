@@ -39,6 +39,7 @@ TURN = (
     'me=${NQJOBID:-$$}; echo "in $me" >>turns;'
     ' seq 20000 && sleep 0.02 && seq 20001 40000 && echo "out $me" >>turns'
 )
+STARTING = re.compile(r"main.py.*\n +(import \w+|from common import program)\n")
 OUTPUT = digest(seq(40000))
 
 
@@ -58,10 +59,10 @@ def launch(spawn):
 
 
 def assert_no_traceback(path):
-    """But for an INT that came while Python was starting, before it ran a tool's main module."""
+    """But for an INT that came while Python was starting, before `common.program` was loaded."""
     text = path.read_text(errors="replace")
     for frames, error in re.findall(rf"{re.escape(TRACEBACK)}:\n((?: .*\n)*)(.*)", text):
-        assert "main.py" not in frames, frames + error
+        assert "main.py" not in frames or STARTING.search(frames), frames + error
     assert ": unexpected " not in text, text
 
 
