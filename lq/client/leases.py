@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from common.cli import exits
 from common.process import loop
-from lq.client.remote import RUNNING, TODO, Remote, Unreachable
+from lq.client.remote import DONE, FAILED, RUNNING, TODO, Remote, Unreachable
 
 # A server that has never answered is more likely a typo than a restart.
 FIRST_CONTACT_TIMEOUT = 5.0
@@ -31,15 +31,26 @@ class Terms(NamedTuple):
     drain: bool
 
 
+class Lease:
+    """One line that we hold."""
+
+    def __init__(self, line: bytes, holder: str) -> None:
+        self.line = line
+        self.holder = holder
+        self.is_renewed = True
+        # Whether it ran out and another holder took the line, so that our command must end.
+        self.is_taken = False
+
+
 class Leases:
     def __init__(self, remote: Remote, terms: Terms, say: Callable[[str], None]) -> None:
         # Leased lines whose commands the worker has yet to start.
-        self.arrived: deque[bytes] = deque()
+        self.arrived: deque[Lease] = deque()
         self._remote = remote
         self._terms = terms
         self._say = say
         # Every line that we have leased and whose result the server has yet to confirm.
-        self._held: list[bytes] = []
+        self._held: list[Lease] = []
         self._has_room = loop.Semaphore()
         self._wants_more = True
         self._wait = 0.0
@@ -60,9 +71,10 @@ class Leases:
             task.check()
         return self._fetcher in self._tasks
 
-    def settle(self, line: bytes, target: str) -> None:
+    def settle(self, lease: Lease, target: str) -> None:
         """Move a held line to the queue `target`, in the background."""
-        self._tasks.append(loop.Task(self._settle, line, target))
+        lease.is_renewed = False
+        self._tasks.append(loop.Task(self._settle, lease, target))
 
     def stop_fetching(self) -> None:
         self._wants_more = False
@@ -89,9 +101,10 @@ class Leases:
         if not self._wants_more:
             return
         most, seconds, tries, drain = self._terms
-        lines = self._remote.lease(most - len(self._held), seconds, tries, self._wait)
-        self._held.extend(lines)
-        self.arrived.extend(lines)
+        lines, holder = self._remote.lease(most - len(self._held), seconds, tries, self._wait)
+        leases = [Lease(line, holder) for line in lines]
+        self._held.extend(leases)
+        self.arrived.extend(leases)
         loop.wake()
         # After getting lines, ask again without waiting, to learn at once if the queue is empty.
         self._wait = 0 if lines else DRAIN_WAIT if drain else IDLE_WAIT
@@ -100,24 +113,46 @@ class Leases:
             if not sizes[TODO] and not sizes[RUNNING]:
                 self._wants_more = False
 
-    def _settle(self, line: bytes, target: str) -> None:
+    def _settle(self, lease: Lease, target: str) -> None:
+        line = lease.line
+
         def move() -> None:
-            if not self._remote.settle(line, target):
+            if not self._remote.settle(line, lease.holder, target):
                 self._say(f"no longer ours, so it may run again: '{os.fsdecode(line)}'")
             elif exits.is_verbose():
                 self._say(f"{target[1:] or 'given back'}: '{os.fsdecode(line)}'")
 
         try:
-            self._retry(move)
+            if not lease.is_taken:
+                self._retry(move)
         finally:
-            self._held.remove(line)
+            self._held.remove(lease)
             self._has_room.post()
 
     def _renew_for_ever(self) -> None:
         while True:
             time.sleep(min(self._terms.seconds / 3, IDLE_WAIT))
             if self._held:
-                self._retry(lambda: self._remote.renew(self._held[:], self._terms.seconds))
+                self._retry(self._renew)
+
+    def _renew(self) -> None:
+        by_holder: dict[str, list[Lease]] = {}
+        for lease in [lease for lease in self._held[:] if lease.is_renewed]:
+            by_holder.setdefault(lease.holder, []).append(lease)
+        for holder, leases in by_holder.items():
+            kept = self._remote.renew([each.line for each in leases], holder, self._terms.seconds)
+            for lease in leases:
+                if lease.is_renewed and lease.line not in kept:
+                    self._recover(lease)
+
+    def _recover(self, lease: Lease) -> None:
+        """Lease a lost line again if it is back in the queue; else see whether another has it."""
+        regained = self._remote.lease(1, self._terms.seconds, self._terms.tries, 0, [lease.line])
+        if regained.lines:
+            lease.holder = regained.holder
+        elif any(self._remote.has(queue, lease.line) for queue in (RUNNING, DONE, FAILED)):
+            lease.is_taken = lease.is_renewed
+            loop.wake()
 
     def _retry(self, request: Callable[[], object]) -> None:
         """Repeat a request, with growing pauses, until the server answers."""

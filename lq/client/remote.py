@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 from contextlib import closing, suppress
+from typing import NamedTuple
 from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
 
 from common.cli import exits
@@ -17,6 +18,12 @@ _HINTS = {401: " (set LQ_TOKEN)", 404: " (the URL must end at the queue's name)"
 
 class Unreachable(Exception):
     """A request failed but may be retried: the server is down, or cannot reach its store."""
+
+
+class Reply(NamedTuple):
+    lines: list[bytes]
+    # The token of the leases granted. A server from before there were holders sends none.
+    holder: str
 
 
 class Remote:
@@ -47,13 +54,15 @@ class Remote:
         self._waiting: socket.socket | None = None
         self._is_done_waiting = False
 
-    def lease(self, count: int, seconds: float, tries: int, wait: float) -> list[bytes]:
+    def lease(
+        self, count: int, seconds: float, tries: int, wait: float, among: list[bytes] | None = None
+    ) -> Reply:
         """Lease up to `count` lines, waiting up to `wait` seconds if there are none."""
         query: dict[str, object] = {"n": count, "lease": f"{seconds:.9f}", "wait": wait}
         if tries:
             query |= {"tries": tries, "dead": self._name + FAILED.encode()}
         path = f"{self._path(TODO)}/to{self._path(RUNNING)}?{urlencode(query)}"
-        return self._request("POST", path, wait=wait)
+        return self._request("POST", path, among, wait)
 
     def stop_waiting(self) -> None:
         """Make a waiting `lease` call, and any later one, return at once.
@@ -65,17 +74,20 @@ class Remote:
             with suppress(OSError):
                 socket.socket.shutdown(waiting, socket.SHUT_WR)
 
-    def renew(self, lines: list[bytes], seconds: float) -> list[bytes]:
-        """Extend the leases of these lines, and return those that were still leased."""
-        path = f"{self._path(RUNNING)}/touch?lease={seconds:.9f}"
-        return self._request("POST", path, lines, timeout=min(max(seconds / 3, 1), ANSWER_TIMEOUT))
+    def renew(self, lines: list[bytes], holder: str, seconds: float) -> list[bytes]:
+        path = f"{self._path(RUNNING)}/touch?lease={seconds:.9f}{_as(holder, '&')}"
+        timeout = min(max(seconds / 3, 1), ANSWER_TIMEOUT)
+        return self._request("POST", path, lines, timeout=timeout).lines
 
-    def settle(self, line: bytes, target: str) -> bool:
-        """Move a line from the running queue to `target`. Return False if it was not there."""
-        return bool(self._request("POST", f"{self._path(RUNNING)}/to{self._path(target)}", [line]))
+    def settle(self, line: bytes, holder: str, target: str) -> bool:
+        path = f"{self._path(RUNNING)}/to{self._path(target)}{_as(holder, '?')}"
+        return bool(self._request("POST", path, [line]).lines)
+
+    def has(self, queue: str, line: bytes) -> bool:
+        return bool(self._request("GET", self._path(queue), [line]).lines)
 
     def sizes(self) -> dict[str, int]:
-        sizes = dict(line.rpartition(b" ")[::2] for line in self._request("GET", "/"))
+        sizes = dict(line.rpartition(b" ")[::2] for line in self._request("GET", "/").lines)
         queues = (TODO, RUNNING, DONE, FAILED)
         try:
             return {queue: int(sizes.get(self._name + queue.encode(), 0)) for queue in queues}
@@ -92,7 +104,7 @@ class Remote:
         lines: list[bytes] | None = None,
         wait: float = 0,
         timeout: float = ANSWER_TIMEOUT,
-    ) -> list[bytes]:
+    ) -> Reply:
         # The server strips a leading BOM and one CR from each line. Start with a blank line and end
         # each with CRLF, so that a line's own BOM or CR survives.
         body = lines and b"\r\n".join([b"", *lines, b""])
@@ -113,7 +125,7 @@ class Remote:
                 raise exits.Failure(f"{self.address} does not speak TLS; try http://") from None
             raise Unreachable(getattr(error, "strerror", None) or str(error)) from None
         if reply.status == 200 and reply.headers.get_content_type() == "text/plain":
-            return text.split(b"\n")[:-1]
+            return Reply(text.split(b"\n")[:-1], reply.headers.get("LQ-Holder", ""))
         cause = f"{reply.status} {os.fsdecode(text[:200]).strip() or reply.reason}"
         if reply.status >= 500 or reply.status in (408, 429):
             raise Unreachable(cause)
@@ -126,3 +138,7 @@ class Remote:
                 self._host, self._port or 443, timeout=timeout, context=self._tls
             )
         return http.client.HTTPConnection(self._host, self._port or 80, timeout=timeout)
+
+
+def _as(holder: str, separator: str) -> str:
+    return f"{separator}holder={quote(holder)}" if holder else ""

@@ -13,7 +13,7 @@ from common.process.signals import signal
 from common.streams import output
 from common.streams.capture import Capture
 from lq.client.display import Display
-from lq.client.leases import Leases, Terms
+from lq.client.leases import Lease, Leases, Terms
 from lq.client.remote import DONE, FAILED, TODO, Remote
 
 # How long commands have between the signal that stops us and KILL.
@@ -50,7 +50,7 @@ class Worker:
         if not settings.line_names_program:
             executable.find(program)
         self._settings = settings
-        self._running: dict[Child, bytes] = {}
+        self._running: dict[Child, Lease] = {}
         self._stop_signal = 0
         loop.add_listener(self._on_signal)
         self._display = Display(remote)
@@ -62,6 +62,7 @@ class Worker:
             while not self._stop_signal and self._leases.check():
                 self._start_arrived()
                 loop.wait(self._has_news)
+                self._end_taken()
                 self._settle_ended()
         finally:
             self._leases.stop_fetching()
@@ -83,7 +84,7 @@ class Worker:
             loop.act_as_usual(number)
 
     def _has_news(self) -> bool:
-        has_ended = any(child.ended for child in self._running)
+        has_ended = any(child.ended or lease.is_taken for child, lease in self._running.items())
         return bool(self._stop_signal) or has_ended or self._leases.has_news
 
     def _start_arrived(self) -> None:
@@ -91,7 +92,7 @@ class Worker:
         while arrived:
             # It leaves the list last, so that it is given back if we fail.
             try:
-                self._running[self._start(arrived[0])] = arrived[0]
+                self._running[self._start(arrived[0].line)] = arrived[0]
             except executable.CannotStart as failure:
                 self._leases.settle(arrived[0], self._blame_line(failure))
             arrived.popleft()
@@ -102,17 +103,24 @@ class Worker:
         with open(os.devnull, "rb") as nothing:
             return Child(command, capture, stdin=nothing.fileno())
 
+    def _end_taken(self) -> None:
+        for child, lease in self._running.items():
+            if lease.is_taken and not child.ended:
+                line = os.fsdecode(lease.line)
+                self._display.say(f"another holder has taken it, so its command is ended: '{line}'")
+                child.terminate(signals.DEFAULT_SEQUENCE, STOP_GRACE)
+
     def _settle_ended(self) -> None:
         for child in [child for child in self._running if child.ended]:
             if child.told_to_end:
                 # A Ctrl-C may reach only a command that holds the terminal.
                 self._stop_signal = self._stop_signal or child.told_to_end[0]
                 continue
-            line, target = self._running.pop(child), TODO
+            lease, target = self._running.pop(child), TODO
             try:
                 target = self._verdict(child)
             finally:
-                self._leases.settle(line, target)
+                self._leases.settle(lease, target)
 
     def _verdict(self, child: Child) -> str:
         """The queue that the command's line goes to. Only a fault of its own fails a line."""
@@ -142,9 +150,9 @@ class Worker:
             if not child.told_to_end:
                 child.send(signal.SIGTERM)
         deadline = loop.deadline_after(STOP_GRACE)
-        for child, line in self._running.items():
+        for child, lease in self._running.items():
             grace = loop.remaining(deadline) or 0
             child.terminate([signal.SIGCONT, signal.SIGKILL], grace)
             with suppress(exits.Failure):
                 child.finish(0)
-            self._leases.settle(line, TODO)
+            self._leases.settle(lease, TODO)
