@@ -20,6 +20,7 @@ class Entry:
     expiries: int = 0
     # Its source, tries and dead queue.
     lease: tuple | None = None
+    holder: str = ""
 
 
 class Trial:
@@ -30,10 +31,16 @@ class Trial:
         self.client = server.client()
         self.random = random.Random(seed)
         self.queues = {name: {} for name in NAMES}
+        # The holders granted so far, and the one that the last reply named.
+        self.holders = ["stranger"]
+        self.granted = None
 
     def check(self, method, path, lines, expected):
         print(method, path, lines)
-        reply = self.client.ok(method, path, lines and text(lines))
+        self.client.send_request(method, path, lines and text(lines))
+        response = self.client.getresponse()
+        reply, self.granted = response.read(), response.headers["LQ-Holder"]
+        assert response.status == 200
         assert reply == (b"%d\n" % expected if isinstance(expected, int) else text(expected))
 
     def some_lines(self):
@@ -44,6 +51,16 @@ class Trial:
         given = self.random.choice([None, self.some_lines()])
         queue = self.queues[name]
         return given, [line for line in dict.fromkeys(given or queue) if line in queue]
+
+    def select_held(self, name):
+        """As `select`, but sometimes for one holder. Also returns the query that says so."""
+        given, found = self.select(name)
+        if self.random.random() < 0.7:
+            return given, found, ""
+        queue = self.queues[name]
+        present = [entry.holder for entry in queue.values() if entry.holder]
+        holder = self.random.choice([*present, self.random.choice(self.holders)])
+        return given, [line for line in found if queue[line].holder == holder], f"&holder={holder}"
 
     def insert(self, name, lines):
         before = len(self.queues[name])
@@ -63,10 +80,10 @@ class Trial:
         self.check("GET", f"/{name}", *self.select(name))
 
     def remove(self, name):
-        given, found = self.select(name)
+        given, found, query = self.select_held(name)
         for line in found:
             del self.queues[name][line]
-        self.check("DELETE", f"/{name}", given, len(found))
+        self.check("DELETE", f"/{name}?{query}", given, len(found))
 
     def clear(self, _name):
         self.check("DELETE", "/", None, sum(map(len, self.queues.values())))
@@ -81,7 +98,10 @@ class Trial:
 
     def transfer(self, source, target, terms=""):
         """The entries that the moved lines had."""
-        given, found = self.select(source)
+        given, found, query = self.select_held(source)
+        if terms:
+            found = [line for line in found if not self.queues[target].get(line, Entry()).lease]
+        terms += query
         most = self.random.choice([None, 2, 5])
         found = found[: most or (None if given else 1)]
         entries = {line: self.queues[source].pop(line) for line in found}
@@ -100,12 +120,15 @@ class Trial:
         tries = self.random.choice([0, 1, 2, 2, 3])
         terms = "lease=1h" + f"&tries={tries}&dead={dead}" * bool(tries)
         for line, old in self.transfer(name, target, terms).items():
-            self.queues[target][line] = Entry(0 if old.lease else old.expiries, (name, tries, dead))
+            expiries = 0 if old.lease else old.expiries
+            self.queues[target][line] = Entry(expiries, (name, tries, dead), self.granted)
+            self.holders.append(self.granted)
 
     def touch(self, name):
-        lines, queue = self.some_lines(), self.queues[name]
-        leased = [line for line in dict.fromkeys(lines) if queue.get(line, Entry()).lease]
-        self.check("POST", f"/{name}/touch?lease=2h", lines, leased)
+        given, found, query = self.select_held(name)
+        if given:
+            leased = [line for line in found if self.queues[name][line].lease]
+            self.check("POST", f"/{name}/touch?lease=2h{query}", given, leased)
 
     def expire(self, name):
         for line in [line for line, entry in self.queues[name].items() if entry.lease][:3]:

@@ -176,6 +176,49 @@ def test_a_lost_lease_is_reported(server, spawn):
     assert contents(server) == {}
 
 
+def lose_lease(server, worker):
+    """Leave the worker stopped, and its line back in the queue."""
+    worker.send_signal(signal.SIGSTOP)
+    wait_until(lambda: is_stopped(worker.pid))
+    wait_until(lambda: server.ok("GET", "/q"))
+
+
+def test_a_command_is_ended_when_another_holder_has_its_line(server, spawn):
+    server.ok("POST", "/q", b"x")
+    worker = spawn(*work(server, "--lease=2s", script=f"exec 2>&-; {HOLD}"))
+    pid = pid_of("x")
+    lose_lease(server, worker)
+    server.ok("POST", "/q/to/q.running?lease=1h")
+    worker.send_signal(signal.SIGCONT)
+    wait_until(lambda: is_gone(pid))
+    worker.terminate()
+    assert_complaint(finish(worker), "lq", "another holder has taken it", status=143)
+    assert contents(server) == {"q.running": [b"x"]}
+
+
+def test_a_late_worker_does_not_settle_the_next_holders_line(server, spawn):
+    server.ok("POST", "/q", b"x")
+    worker = spawn(*work(server, "--lease=1h"))
+    pid_of("x")
+    expire(server, "q.running", b"x")
+    server.ok("POST", "/q/to/q.running?lease=1h")
+    touch("go")
+    assert b"no longer ours" in worker.stderr.readline()
+    assert contents(server) == {"q.running": [b"x"]}
+
+
+def test_a_lost_line_that_nobody_took_is_leased_again(server, spawn):
+    server.ok("POST", "/q", b"x")
+    worker = spawn(*work(server, "--drain", "--lease=2s"))
+    pid_of("x")
+    lose_lease(server, worker)
+    worker.send_signal(signal.SIGCONT)
+    wait_until(lambda: server.ok("GET", "/q.running"))
+    touch("go")
+    assert outcome(finish(worker)) == (0, "", "")
+    assert (runs(), contents(server)) == (["x"], {"q.done": [b"x"]})
+
+
 def test_the_line_of_a_killed_worker_returns_until_its_tries_are_spent(server):
     server.ok("POST", "/q", b"x")
     for home in ("q", "q.failed"):
