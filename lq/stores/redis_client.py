@@ -1,132 +1,137 @@
-"""The connection to Redis or Valkey: runs the Lua script, and receives its notifications."""
+"""The link to Redis or Valkey: makes calls, receives wake-ups, and follows a failover."""
 
 import asyncio
 import os
 import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.connection import parse_url
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
+from redis.asyncio import ConnectionPool, Redis
+from redis.asyncio.client import PubSub
 
 from common.cli import exits
 from lq.stores.base import Unavailable
+from lq.stores.redis_address import parse_address
+from lq.stores.redis_errors import FAULTS, Misconfigured, explain
+from lq.stores.redis_pipeline import Pipeline
 
-# Defaults, which the URL's query may override. A script over a million lines takes seconds.
-_DEFAULTS = {
-    "max_connections": 32,
-    "timeout": 30,
-    "socket_connect_timeout": 5,
-    "socket_timeout": 30,
-}
-_SCRIPT = b"".join(
-    Path(__file__).with_name(f"redis_{part}.lua").read_bytes()
-    for part in ("writes", "waiters", "queues", "store")
-)
+Job = Callable[[], Coroutine[Any, Any, None]]
+
 _RESUBSCRIBE_PAUSE = 0.25
-_FAULTS = (exceptions.RedisError, OSError)
-
-
-class Misconfigured(Unavailable):
-    """Redis rejects our settings, such as the password, so retrying will not help."""
-
-
-def _check_url(url: str) -> None:
-    """Raise ValueError for a URL that redis-py would silently misread.
-
-    It would take part of an unescaped password for the address, and an invalid database for 0.
-    """
-    parts = urlsplit(url)
-    if parts.scheme == "unix":
-        is_valid = bool(parts.path and not parts.hostname)
-    else:
-        is_valid = bool(parts.hostname and re.fullmatch(r"/?\d*/?", parts.path))
-    if not is_valid or "#" in url or "@" in parts.path + parts.query:
-        raise ValueError
-
-
-def _pool(url: str) -> BlockingConnectionPool:
-    try:
-        _check_url(url)
-        settings: dict[str, Any] = _DEFAULTS | dict(parse_url(url))
-        # Never retry: repeating a call whose reply was lost could take a second line.
-        settings |= {"retry": Retry(NoBackoff(), 0), "retry_on_timeout": False}
-        settings |= {"retry_on_error": [], "decode_responses": False}
-        pool = BlockingConnectionPool(**settings)
-        pool.make_connection()  # type: ignore[no-untyped-call]  # Refuses unknown settings.
-    except (ValueError, TypeError, AttributeError, exceptions.RedisError):
-        # The library's message may quote the password.
-        raise exits.Failure(
-            "invalid --store: expected redis://[[user]:password@]host[:port][/db], rediss://..."
-            " or unix:///path, with any of @ : / ? # in the password percent-encoded"
-        ) from None
-    return pool
+_SENTINEL_POLL_INTERVAL = 1.0
 
 
 class RedisClient:
-    def __init__(self, url: str, prefix: bytes) -> None:
+    """Passes each wake-up to `on_message`, and None after subscribing, as some may be missed."""
+
+    def __init__(self, url: str, prefix: bytes, on_message: Callable[[bytes | None], None]) -> None:
         self.server_id = os.urandom(8).hex().encode()
-        # Why we are not subscribed; empty when we are.
-        self.outage = "Redis has not answered yet"
         self._prefix = prefix
-        self._pool = _pool(url.strip())
-        self._redis = Redis(connection_pool=self._pool)
-        self._script = self._redis.register_script(_SCRIPT)
+        self._channels = [b"%swake:%s" % (prefix, name) for name in (self.server_id, b"all")]
+        self._on_message = on_message
+        self._address = parse_address(url.strip())
+        self._pipeline = Pipeline(self._address, on_demotion=self._resubscribe)
+        self._tasks: dict[Job, asyncio.Task[None]] = {}
+        # Why we are not subscribed; None when we are.
+        self._outage: Unavailable | None = Unavailable()
 
-    async def call(self, operation: str, *arguments: bytes | float) -> Any:
-        """Run one operation of redis_store.lua and return its reply, or raise Unavailable."""
+    async def open(self) -> None:
+        """Start, and raise Unavailable if Redis cannot be used yet. Calls may follow even so."""
+        self._start(self._pipeline.run)
         try:
-            return await self._script(args=[self._prefix, operation, *arguments])
-        except _FAULTS as error:
-            raise _explain(error) from None
+            # Check first, as the first call migrates the keys.
+            await self._check_channels()
+            await self.call("next_expiry")
+        finally:
+            self._start(self._listen)
+            if self._address.can_move:
+                self._start(self._follow_primary)
 
-    async def listen(self, on_message: Callable[[bytes | None], None]) -> None:
-        """Pass each notification to `on_message`, reconnecting as needed, until cancelled.
+    async def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await self._address.close()
 
-        After each (re)subscription it is called with None, as notifications may have been missed.
-        """
-        channels = [b"%swake:%s" % (self._prefix, name) for name in (self.server_id, b"all")]
+    def call(self, operation: str, *arguments: bytes | float) -> asyncio.Future[Any]:
+        """Queue an operation of redis_store.lua. The future gets its reply, or Unavailable."""
+        return self._pipeline.call(self._prefix, operation, *arguments)
+
+    def _start(self, job: Job) -> None:
+        self._tasks[job] = asyncio.create_task(job())
+
+    async def _connect(self) -> Redis:
+        redis = Redis.from_pool(ConnectionPool(**await self._address.find()))
+        # Log in now, so that a later refusal can only be about the channels.
+        pool = redis.connection_pool
+        await pool.release(await pool.get_connection())  # type: ignore[no-untyped-call]
+        return redis
+
+    async def _check_channels(self) -> None:
+        try:
+            async with await self._connect() as redis, redis.pubsub() as subscription:
+                await self._subscribe(redis, subscription)
+        except FAULTS as error:
+            raise explain(error, was_sent=False) from None
+
+    async def _subscribe(self, redis: Redis, subscription: PubSub) -> None:
+        try:
+            for channel in self._channels:
+                await redis.publish(channel, b"")
+            await subscription.subscribe(*self._channels)
+            timeout = redis.connection_pool.connection_kwargs["socket_timeout"]
+            for _confirmation in self._channels:
+                if not await subscription.get_message(timeout=timeout):
+                    raise exceptions.TimeoutError("Timeout subscribing")
+        except exceptions.NoPermissionError:
+            pattern = re.sub(r"[][*?\\]", r"\\\g<0>", os.fsdecode(self._prefix))
+            raise Misconfigured(
+                f"our Redis user may not publish or subscribe: its ACL needs &{pattern}* +@pubsub"
+            ) from None
+
+    async def _listen(self) -> None:
         while True:
             try:
                 # Check that Redis is ready: it accepts subscribers even while loading its data.
                 await self.call("next_expiry")
-                async with self._redis.pubsub() as subscription:
-                    await subscription.subscribe(*channels)
+                async with await self._connect() as redis, redis.pubsub() as subscription:
+                    await self._subscribe(redis, subscription)
+                    self._outage = None
+                    self._on_message(None)
                     while True:
                         message = await subscription.get_message(timeout=None)
                         if message and message["type"] == "message":
-                            on_message(message["data"])
-                        elif message and message["channel"] == channels[-1]:
-                            self.outage = ""
-                            on_message(None)
-            except (Unavailable, *_FAULTS) as error:
-                cause = str(error if isinstance(error, Unavailable) else _explain(error))
-                if not self.outage:
-                    exits.say(f"{cause.partition(';')[0]}; reconnecting")
-                self.outage = cause
+                            self._on_message(message["data"])
+            except FAULTS as error:
+                self._report(explain(error, was_sent=False))
             await asyncio.sleep(_RESUBSCRIBE_PAUSE)
 
-    async def close(self) -> None:
-        await self._pool.disconnect()
+    def _report(self, outage: Unavailable) -> None:
+        """Log an outage once, and again if it turns out to need an administrator."""
+        needs_help = isinstance(outage, Misconfigured) and type(self._outage) is not Misconfigured
+        if self._outage is None or needs_help:
+            exits.say(f"{str(outage).partition(';')[0]}; reconnecting")
+        self._outage = outage
 
+    def _resubscribe(self) -> None:
+        if self._outage is None:
+            self._report(Unavailable("Redis is no longer the primary"))
+            self._tasks[self._listen].cancel()
+            self._start(self._listen)
 
-def _explain(error: BaseException) -> Unavailable:
-    # Redis quotes the arguments of a command that it lacks, and those may be the password.
-    cause = re.split(" script: |, with args beginning", str(error))[0]
-    text = " ".join(cause.split()).rstrip(".") or "no answer"
-    if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
-        return Misconfigured(f"Redis refused our user or password: {text}")
-    if isinstance(error, exceptions.ResponseError):
-        if text.startswith(("LQFORMAT", "DB index")):
-            return Misconfigured(f"cannot use Redis: {text.removeprefix('LQFORMAT ')}")
-        if isinstance(error, exceptions.OutOfMemoryError) or "OOM " in text:
-            return Unavailable(f"Redis is out of memory: {text}; nothing was changed")
-        return Unavailable(f"Redis refused: {text}")
-    if isinstance(error, exceptions.BusyLoadingError) or "connecting to" in text:
-        return Unavailable(f"Redis is unavailable: {text}; nothing was changed")
-    return Unavailable(f"Redis is unavailable: {text}; the request may or may not have been done")
+    async def _follow_primary(self) -> None:
+        """Leave a primary that the sentinels have replaced: it may hang, or go on taking writes."""
+        while True:
+            await asyncio.sleep(_SENTINEL_POLL_INTERVAL)
+            with suppress(Unavailable):
+                if self._pipeline.primary not in (await self._address.find(), None):
+                    self._report(Unavailable("the sentinels name a new primary"))
+                    stale = [self._tasks[self._pipeline.run], self._tasks[self._listen]]
+                    for task in stale:
+                        task.cancel()
+                    await asyncio.wait(stale)
+                    self._pipeline.primary = None
+                    self._start(self._pipeline.run)
+                    self._start(self._listen)

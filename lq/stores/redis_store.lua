@@ -209,12 +209,16 @@ function operations.leave(name, among, ticket)
 end
 
 -- Keeps a queue's waiters listed, and restarts a chain of wake-ups that has broken off. Returns
--- those of the tickets that are not listed any more: they have missed their wake-up.
+-- the tickets that are not on its list: they have missed their wake-up, or are watchers.
 function operations.renew(name, text)
   local key = key_of("waiters", name)
   local missing = filter(split(text), function(ticket) return not call("ZSCORE", key, ticket) end)
   call("PEXPIRE", key, TICKET_LIFETIME_MS)
-  if #missing == 0 then pcall(wake_next, name) end
+  local has_missed = false
+  for _, ticket in ipairs(missing) do
+    has_missed = has_missed or not call("ZSCORE", key_of("watchers", name), ticket)
+  end
+  if not has_missed then pcall(wake_next, name) end
   return join(missing)
 end
 
@@ -225,6 +229,7 @@ elseif format and format ~= FORMAT then
     ", and this lq reads " .. FORMAT)
 end
 expire()
+send_wake_ups()
 local reply = operations[operation](unpack(ARGV, 3))
 commit()
 if not has_written then

@@ -6,6 +6,7 @@ The operations are in redis_store.lua. This module calls them, and manages waiti
 import asyncio
 from contextlib import suppress
 from itertools import count
+from typing import Any, NamedTuple
 
 from common.cli import exits
 from lq.stores.base import (
@@ -20,9 +21,10 @@ from lq.stores.base import (
     Wait,
     size_lines,
 )
-from lq.stores.redis_client import Misconfigured, RedisClient
+from lq.stores.redis_client import RedisClient
+from lq.stores.redis_errors import Misconfigured, Unreachable
 
-# Seconds between a waiter's own checks for a line, in case its notification was lost.
+# Seconds between checks that our waiters are still listed, in case a wake-up was lost.
 FALLBACK_POLL_INTERVAL = 5.0
 
 
@@ -58,16 +60,20 @@ def _unpack(reply: int | bytes) -> Result:
     return reply if isinstance(reply, int) else reply.split(b"\n") if reply else []
 
 
+class Waiter(NamedTuple):
+    take: Take
+    woken: asyncio.Event
+
+
 class RedisStore(Store):
     # Ours, and those that asyncio makes on the way to the socket.
     copies_in_flight = 4
 
     def __init__(self, url: str, prefix: bytes) -> None:
-        self._client = RedisClient(url, prefix)
+        self._client = RedisClient(url, prefix, self._on_message)
         self._numbers = count()
-        # The event that wakes each waiter, by its ticket: the id under which Redis lists it.
-        self._waiters: dict[bytes, asyncio.Event] = {}
-        self._first_attempts: set[asyncio.Task[int | bytes]] = set()
+        # In order of arrival, by ticket: the id under which Redis lists a waiter.
+        self._waiters: dict[bytes, Waiter] = {}
         self._subscribed = asyncio.Event()
         self._leases_changed = asyncio.Event()
         self._watches_leases = False
@@ -76,13 +82,14 @@ class RedisStore(Store):
     async def open(self) -> None:
         timeout = FALLBACK_POLL_INTERVAL
         try:
-            await self._client.call("next_expiry")
+            await self._client.open()
         except Misconfigured as error:
+            await self._client.close()
             raise exits.Failure(str(error)) from None
         except Unavailable as error:
             exits.say(f"{str(error).partition(';')[0]}; answering 503 until it is back")
             timeout = 0
-        coroutines = (self._client.listen(self._on_message), self._expire_for_waiters())
+        coroutines = (self._renew_tickets(), self._expire_for_waiters())
         self._background = [asyncio.create_task(each) for each in coroutines]
         # Subscribe before serving, or Redis would skip our waiters as those of a dead server.
         await _wait_for(self._subscribed, timeout)
@@ -93,18 +100,18 @@ class RedisStore(Store):
         await self._client.close()
 
     def _run(self, operation: str, *arguments: bytes | float) -> Outcome:
+        reply = self._client.call(operation, *arguments)
+
         async def run() -> Result:
-            return _unpack(await self._client.call(operation, *arguments))
+            return _unpack(await reply)
 
         return asyncio.create_task(run())
 
     def sizes(self) -> Outcome:
+        reply = self._client.call("sizes")
+
         async def run() -> Result:
-            # Calls on different connections can overtake each other. Let earlier waiters
-            # register first, so that a reply to GET / proves that they have.
-            if self._first_attempts:
-                await asyncio.wait(self._first_attempts)
-            return size_lines(dict(await self._client.call("sizes")))
+            return size_lines(dict(await reply))
 
         return asyncio.create_task(run())
 
@@ -137,45 +144,61 @@ class RedisStore(Store):
         request = _take_arguments(take)
         if wait is None:
             return self._run("take", *request, b"")
-        return asyncio.create_task(self._wait_and_take(request, wait))
-
-    async def _wait_and_take(self, request: tuple[bytes | float, ...], wait: Wait) -> Result:
         ticket = b"%s %d" % (self._client.server_id, next(self._numbers))
-        woken = self._waiters[ticket] = asyncio.Event()
+        self._waiters[ticket] = Waiter(take, asyncio.Event())
+        first_attempt = self._client.call("take", *request, ticket, b"")
+        return asyncio.create_task(self._wait_and_take(ticket, first_attempt, request, wait))
+
+    async def _wait_and_take(
+        self,
+        ticket: bytes,
+        first_attempt: asyncio.Future[Any],
+        request: tuple[bytes | float, ...],
+        wait: Wait,
+    ) -> Result:
+        woken = self._waiters[ticket].woken
         wait.over.add_done_callback(lambda _over: woken.set())
-        first_attempt = asyncio.create_task(self._client.call("take", *request, ticket, b""))
-        self._first_attempts.add(first_attempt)
-        first_attempt.add_done_callback(self._first_attempts.discard)
         try:
             reply = await first_attempt
             # A number means no line yet. It is our arrival time, sent back to keep our turn.
             while isinstance(reply, int):
                 if not self._watches_leases:
                     self._leases_changed.set()
-                await self._sleep(woken, wait)
+                await _wait_for(woken, None)
                 if wait.over.done() or not wait.is_present():
                     await self._client.call("leave", *request[:2], ticket)
                     return []
-                reply = await self._client.call("take", *request, ticket, reply)
+                # Every waiter is woken again when Redis is back.
+                with suppress(Unreachable):
+                    reply = await self._client.call("take", *request, ticket, reply)
             return _unpack(reply)
         finally:
             del self._waiters[ticket]
 
-    async def _sleep(self, woken: asyncio.Event, wait: Wait) -> None:
-        """Sleep until woken or until it is time to poll, and then for as long as Redis is down."""
-        await _wait_for(woken, FALLBACK_POLL_INTERVAL)
-        while self._client.outage and not wait.over.done():
-            await _wait_for(woken, None)
-
     def _on_message(self, message: bytes | None) -> None:
         if message is None:
             self._subscribed.set()
-            for woken in self._waiters.values():
-                woken.set()
+            for waiter in self._waiters.values():
+                waiter.woken.set()
         elif message in self._waiters:
-            self._waiters[message].set()
+            self._waiters[message].woken.set()
         if message in (None, b"lease"):
             self._leases_changed.set()
+
+    async def _renew_tickets(self) -> None:
+        """Wake the waiters that Redis no longer lists, and those that wait for particular lines.
+
+        The others do not look for themselves, as they would find lines out of turn.
+        """
+        while True:
+            await asyncio.sleep(FALLBACK_POLL_INTERVAL)
+            by_queue: dict[bytes, Lines] = {}
+            for ticket, waiter in self._waiters.items():
+                by_queue.setdefault(waiter.take.source, []).append(ticket)
+            calls = [self._client.call("renew", name, _pack(by_queue[name])) for name in by_queue]
+            for reply in await asyncio.gather(*calls, return_exceptions=True):
+                for ticket in reply.splitlines() if isinstance(reply, bytes) else ():
+                    self._on_message(ticket)
 
     async def _expire_for_waiters(self) -> None:
         """While clients are waiting, call the script whenever a lease is due to expire.

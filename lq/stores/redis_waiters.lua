@@ -40,6 +40,7 @@ local function send_wake_ups()
     pcall(wake_watchers, name)
   end
   if has_earlier_deadline then redis.pcall("PUBLISH", key_of("wake", "all"), "lease") end
+  to_wake, has_earlier_deadline = {}, false
 end
 
 local function enlist(key, ticket, arrival)

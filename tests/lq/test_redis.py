@@ -1,5 +1,6 @@
 """What is particular to --store: many servers, and a Redis that fails."""
 
+import asyncio
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from lq.stores.redis_store import FALLBACK_POLL_INTERVAL
+from lq.stores.redis_store import FALLBACK_POLL_INTERVAL, RedisStore
 from tests.support.helpers import (
     PATIENCE,
     assert_complaint,
@@ -16,7 +17,6 @@ from tests.support.helpers import (
     digest,
     finish,
     free_port,
-    need,
     run,
     times_run,
     touch,
@@ -24,7 +24,13 @@ from tests.support.helpers import (
     wait_until,
 )
 from tests.support.lq_queues import contents, numbers, text, waiter
-from tests.support.lq_redis import Proxy, RedisServer, assert_serves, assert_unavailable
+from tests.support.lq_redis import (
+    Proxy,
+    RedisServer,
+    assert_serves,
+    assert_unavailable,
+    make_certificate,
+)
 from tests.support.lq_server import Server
 
 pytest_plugins = ["tests.support.lq_stores"]
@@ -66,6 +72,43 @@ def test_waiters_keep_their_order_across_servers_and_the_dead_are_skipped(spawn,
     wait_until(lambda: redis.client.pubsub_numsub("lq:wake:all")[0][1] == 2)
     other.ok("POST", "/q", text(numbers(3)))
     assert [each.reply().body for each in waiters] == [b"0\n", b"1\n", b"2\n"]
+
+
+def test_many_waiters_are_served_in_turn(one):
+    waiters = [waiter(one, "/q/shift?wait=1h") for _ in range(200)]
+    for line in numbers(100):
+        one.ok("POST", "/q", line)
+    one.ok("POST", "/q", text(numbers(200)[100:]))
+    assert [each.reply().body.strip() for each in waiters] == numbers(200)
+
+
+def test_a_waiter_that_is_passed_over_blocks_nobody_and_is_woken_in_the_end(redis, one, other):
+    one.ok("POST", "/q", b"x")
+    one.ok("POST", "/q/to/b?lease=1h")
+    passed = waiter(one, "/q/to/b?lease=1h&wait=1h")
+    behind = waiter(other, "/q/shift?wait=1h")
+    other.ok("POST", "/q", b"x")
+    assert behind.reply() == (200, b"x\n")
+    other.ok("POST", "/q", b"x")
+    wait_until(lambda: redis.client.zcard("lq:waiters:q") == 1)
+    other.ok("DELETE", "/b", b"x")
+    # The change itself has sent the wake-up.
+    assert redis.client.zcard("lq:waiters:q") == 0
+    assert passed.reply() == (200, b"x\n")
+
+
+def test_calls_that_are_waiting_share_a_round_trip_in_order(redis):
+    async def add_at_once():
+        store = RedisStore(redis.url, b"lq:")
+        await store.open()
+        redis.client.script_flush()
+        redis.client.config_resetstat()
+        await asyncio.gather(*(store.add(b"q", [line]) for line in numbers(200)))
+        await store.close()
+
+    asyncio.run(add_at_once())
+    assert redis.client.info("stats")["total_reads_processed"] < 50
+    assert redis.client.zrange("lq:queue:q", 0, -1) == numbers(200)
 
 
 def test_a_missed_notification_only_delays_a_waiter(redis, one, other):
@@ -244,15 +287,8 @@ def test_a_unix_socket(spawn):
 
 
 def test_tls_needs_a_trusted_certificate(spawn):
-    made = run(
-        *(need("openssl"), "req", "-x509", "-nodes", "-subj", "/CN=redis", "-newkey", "ec"),
-        *("-pkeyopt", "ec_paramgen_curve:P-256", "-addext", "subjectAltName=IP:127.0.0.1"),
-        *("-out", "cert", "-keyout", "key"),
-    )
-    assert made.returncode == 0, made.stderr
     port = str(free_port())
-    files = ("--tls-cert-file", "cert", "--tls-key-file", "key")
-    RedisServer(spawn, "--tls-port", port, *files, "--tls-auth-clients", "no")
+    RedisServer(spawn, "--tls-port", port, *make_certificate())
     url = f"rediss://127.0.0.1:{port}"
     assert_serves(Server(spawn, "--store", f"{url}?ssl_ca_certs=cert"))
     assert_unavailable(Server(spawn, "--store", url).ask("GET", "/"), "certificate verify failed")

@@ -14,7 +14,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from lq.stores.redis_store import RedisStore
-from tests.support.helpers import PATIENCE, free_port, need, wait_until
+from tests.support.helpers import PATIENCE, free_port, need, run, wait_until
 from tests.support.lq_queues import waiter
 
 
@@ -54,6 +54,8 @@ def open_store(url):
 class RedisServer:
     """Ready on return, with its files in the current directory. `client` is the test's own."""
 
+    READY = "Ready to accept"
+
     def __init__(self, spawn, *options, password=None):
         self._spawn, self._password = spawn, password
         self._options = (*options, *(("--requirepass", password) if password else ()))
@@ -72,9 +74,10 @@ class RedisServer:
         self.port, self.url = port, f"redis://127.0.0.1:{port}"
         program = need(os.environ.get("RUNUTILS_REDIS_SERVER") or "redis-server")
         basics = ("--bind", "127.0.0.1", "--port", str(port), "--save", "")
-        with open("redis.log", "w") as log:
-            self.process = self._spawn(program, *basics, *self._options, stdout=log, stderr=log)
-        wait_until(lambda: self.process.poll() is not None or "Ready to accept" in self._log())
+        with open(f"redis-{port}.log", "w") as log:
+            argv = (program, *self._leading_arguments(), *basics, *self._options)
+            self.process = self._spawn(*argv, stdout=log, stderr=log)
+        wait_until(lambda: self.process.poll() is not None or self.READY in self._log())
         self.client = Redis(
             "127.0.0.1",
             port,
@@ -85,8 +88,42 @@ class RedisServer:
         )
         return self.process.poll() is None
 
+    def _leading_arguments(self):
+        return ()
+
     def _log(self):
-        return Path("redis.log").read_text()
+        return Path(f"redis-{self.port}.log").read_text()
+
+
+class Sentinel(RedisServer):
+    """Watches the service `jobs`. `settings` are further lines of its configuration."""
+
+    READY = "+monitor"
+
+    def __init__(self, spawn, primary_port, *options, quorum=1, settings=(), password=None):
+        self._settings = [
+            f"sentinel monitor jobs 127.0.0.1 {primary_port} {quorum}",
+            "sentinel down-after-milliseconds jobs 1000",
+            "sentinel failover-timeout jobs 3000",
+            *settings,
+        ]
+        super().__init__(spawn, *options, password=password)
+
+    def _leading_arguments(self):
+        path = Path(f"sentinel-{self.port}.conf")
+        path.write_text("\n".join(self._settings) + "\n")
+        return (str(path), "--sentinel")
+
+
+def make_certificate():
+    """Return the options with which Redis uses a new certificate for 127.0.0.1, in `cert`."""
+    made = run(
+        *(need("openssl"), "req", "-x509", "-nodes", "-subj", "/CN=redis", "-newkey", "ec"),
+        *("-pkeyopt", "ec_paramgen_curve:P-256", "-addext", "subjectAltName=IP:127.0.0.1"),
+        *("-out", "cert", "-keyout", "key"),
+    )
+    assert made.returncode == 0, made.stderr
+    return ("--tls-cert-file", "cert", "--tls-key-file", "key", "--tls-auth-clients", "no")
 
 
 class Proxy(socketserver.ThreadingTCPServer):
@@ -109,6 +146,11 @@ class Proxy(socketserver.ThreadingTCPServer):
     def __exit__(self, *_error):
         self.shutdown()
         self.server_close()
+
+    def lead_to(self, *ports):
+        """Send new connections elsewhere, and leave the open ones as they are."""
+        with self._turn:
+            self._ports = list(ports)
 
     def finish_request(self, request, _address):
         with self._turn:
