@@ -19,7 +19,7 @@ Outcome = Result | Future[Result]
 RUNNING, DELAYED, DONE, FAILED = b".running", b".delayed", b".done", b".failed"
 
 # The bytes of memory that a stored line takes, besides its own length.
-LINE_MEMORY = 145
+LINE_MEMORY = 160
 
 
 class Unavailable(Exception):
@@ -140,7 +140,7 @@ class Store(ABC):
 def memory_for(count: int, size: int) -> int:
     """About how many bytes it takes to add that many lines, of that total size, and keep them."""
     # While a dict grows, its old table and its new one both exist.
-    return count * (LINE_MEMORY + 50) + size
+    return count * (LINE_MEMORY + 30) + size
 
 
 def size_lines(sizes: dict[bytes, int]) -> Lines:

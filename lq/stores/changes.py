@@ -181,6 +181,27 @@ class LoggedQueues:
             self._free(queue, marks)
         return marks
 
+    def shift(self, queue: Queue) -> Lines:
+        """Remove the first line of a queue that has no marks: `remove`, for the commonest case."""
+        slots, head = queue.slots, queue.head
+        line = slots[head]
+        assert line is not None
+        # This spares the call of a NamedTuple's __new__, which is written in Python.
+        change = tuple.__new__(Removed, (queue, [line], [queue.order[head]], {}, head))
+        self.log.append((change, queue.memory))
+        del queue.positions[line]
+        slots[head] = None
+        size = LINE_MEMORY + len(line)
+        queue.memory -= size
+        self._memory -= size
+        if queue.positions:
+            while slots[head] is None:
+                head += 1
+            queue.head = head
+        else:
+            self.drop(queue.name)
+        return [line]
+
     def _free(self, queue: Queue, lines: Iterable[bytes]) -> None:
         """Let these lines be taken where they were passed over for their leases in `queue`."""
         for name in queue.passed_in:

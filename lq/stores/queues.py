@@ -12,6 +12,7 @@ from lq.stores.queue import NO_MARK, Mark, Queue
 _EPOCH_OFFSET = time.time() - time.monotonic()
 # Stands in for a queue that does not exist. Nothing changes it.
 _EMPTY = Queue(b"")
+_SHIFTS_OF_ONE = Take(b"")[1:], Take(b"", most=1)[1:]
 
 
 def now() -> float:
@@ -116,6 +117,8 @@ class Queues(LoggedQueues):
     def take(self, take: Take) -> Lines:
         if (queue := self.by_name.get(take.source)) is None:
             return []
+        if take[1:] in _SHIFTS_OF_ONE and not queue.marks:
+            return self.shift(queue)
         if not (lines := self._choose(queue, take)):
             return lines
         marks = self.remove(queue, lines)

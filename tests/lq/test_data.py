@@ -1,5 +1,6 @@
 """lq --data: crashes, full disks, and files that must be left alone."""
 
+import asyncio
 import http.client
 import itertools
 import os
@@ -13,11 +14,14 @@ from pathlib import Path
 
 import pytest
 
+from lq.stores.base import Take
+from lq.stores.durable import DurableStore
 from tests.support.helpers import assert_complaint, run, wait_until
 from tests.support.lq_queues import contents, expire, numbers, text, waiter
 from tests.support.lq_server import Server
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "lq-format-1.db"
+FORMAT_2 = FORMAT_1.with_name("lq-format-2.db")
 FILE = Path("queues.db")
 
 
@@ -102,6 +106,74 @@ def test_a_file_of_format_1_opens(spawn):
         "todo": [b"caf\xe9", b"overdue", b"first"],
         "dead": [b"expired once", b"leased"],
     }
+
+
+def ask_file(query):
+    with closing(sqlite3.connect(FILE)) as database:
+        return database.execute(query).fetchall()
+
+
+def test_a_migrated_lease_is_a_lease_that_no_token_matches():
+    async def main():
+        store = DurableStore(str(FILE))
+        await store.open()
+        for holder in (b"", b"token"):
+            assert store.take(Take(b"running", among=[b"leased"], holder=holder)) == []
+        assert await store.touch(b"running", [b"leased"], 3600) == [b"leased"]
+        await store.close()
+
+    shutil.copy(FORMAT_1, FILE)
+    for _ in ("migrated", "reopened"):
+        asyncio.run(main())
+        assert ask_file("PRAGMA user_version") == [(2,)]
+
+
+def test_a_migration_that_fails_leaves_format_1():
+    shutil.copy(FORMAT_1, FILE)
+    ask_file("CREATE TRIGGER stop BEFORE UPDATE ON lines BEGIN SELECT raise(FAIL, 'stop'); END")
+    before = ask_file("SELECT * FROM lines")
+    assert_complaint(run("lq", "--data", FILE, "0"), "lq", "stop")
+    assert ask_file("PRAGMA user_version") == [(1,)]
+    assert ask_file("SELECT * FROM lines") == before
+
+
+def test_a_file_of_format_2_opens():
+    """Never regenerate it. Its lease and its delay last a thousand years."""
+
+    async def main():
+        store = DurableStore(str(FILE))
+        await store.open()
+        names = (row.split()[0] for row in store.sizes())
+        assert {name: store.lines(name, None, with_reports=True) for name in names} == {
+            b"todo": [b"\tfirst", b"\tcaf\xe9", b"\texpired once"],
+            b"todo.running": [b"\tleased"],
+            b"todo.delayed": [b'{"attempts":1}\tretried'],
+            b"todo.failed": [b'{"status":3}\tfailed'],
+        }
+        assert store.queues.by_name[b"todo"].marks[b"expired once"].expiries == 1
+        assert store.queues.by_name[b"todo.delayed"].marks[b"retried"].source == b"todo"
+        assert store.touch(b"todo.delayed", [b"retried"], 1) == []
+        assert store.remove(b"todo.running", None, b"another") == 0
+        assert await store.remove(b"todo.running", None, b"holder") == 1
+        await store.close()
+
+    shutil.copy(FORMAT_2, FILE)
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("is_migrated", [False, True])
+@pytest.mark.parametrize("deletion", [("DELETE", "/q"), ("POST", "/q/shift?n=2999")])
+def test_the_file_gives_its_space_back(spawn, is_migrated, deletion):
+    if is_migrated:
+        shutil.copy(FORMAT_1, FILE)
+    server = Server(spawn, "--data", FILE)
+    server.ok("POST", "/q", text(line.ljust(900, b"x") for line in numbers(3000)))
+    server.ok("POST", "/later", b"x")
+    assert sum(map(len, files().values())) > 2_000_000
+    server.ok(*deletion)
+    assert sum(map(len, files().values())) < 100_000
+    server.restart(signal.SIGKILL)
+    assert server.ok("GET", "/later") == b"x\n"
 
 
 def limit_files(server, size):
