@@ -145,7 +145,10 @@ class LoggedQueues:
         self.log.append((Added(queue, lines, positions, slot, length), queue.memory))
         queue.positions.update(zip(lines, positions, strict=True))
         queue.slots[slot:slot] = lines
-        queue.order[slot:slot] = array("q", positions)
+        if first:
+            queue.order[slot:slot] = array("q", positions)
+        else:
+            queue.order.extend(positions)
         self._charge(queue, len(lines) * LINE_MEMORY + sum(map(len, lines)))
         self.to_serve[name] = None
         return queue

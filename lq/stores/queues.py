@@ -23,6 +23,12 @@ def now() -> float:
     return time.monotonic() + _EPOCH_OFFSET
 
 
+def _unique(lines: Lines) -> Lines:
+    """The first of each line. A large upload is not copied unless it has repeats."""
+    unique = dict.fromkeys(lines)
+    return lines if len(unique) == len(lines) else list(unique)
+
+
 def _behind_reports(lines: Lines, marks: dict[bytes, Mark]) -> Lines:
     return [b"%s\t%s" % (marks.get(line, NO_MARK).report, line) for line in lines]
 
@@ -64,7 +70,7 @@ class Queues(LoggedQueues):
         return _behind_reports(lines, queue.marks) if reports else lines
 
     def add(self, name: bytes, lines: Lines, placement: Placement) -> int:
-        lines = list(dict.fromkeys(lines))
+        lines = _unique(lines)
         if placement.only_new:
             for suffix in (RUNNING, DELAYED, DONE, FAILED):
                 lines = self._absent(name + suffix, lines)
@@ -104,7 +110,7 @@ class Queues(LoggedQueues):
 
     def replace(self, name: bytes, lines: Lines) -> int:
         self.drop(name)
-        return self._append(name, list(dict.fromkeys(lines)))
+        return self._append(name, _unique(lines))
 
     def delete(self, name: bytes, among: Lines | None, holder: bytes | None = None) -> int:
         if among is None and holder is None:
