@@ -16,6 +16,7 @@ GROUPS = {
     "bulk": [wrappers.bulk],
     "nq": [jobs.nq],
     "lq": [lines.throughput, lines.memory, lines.uploads],
+    "lq-work": [lines.worker],
     "sqlock": [locks.sqlock],
 }
 

@@ -7,7 +7,18 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench.measure import Row, megabytes, missing, output_of, show, sized, write_lines
+from bench.measure import (
+    Row,
+    compared,
+    in_turn,
+    megabytes,
+    missing,
+    output_of,
+    shell,
+    show,
+    sized,
+    write_lines,
+)
 from tests.support.helpers import free_port, wait_until
 
 LINES = 1_000_000
@@ -126,3 +137,24 @@ def uploads():
                     work = f"lq{store}, 8 uploads of 30 MB in {width:,}-byte lines, peak"
                     row = sized(work, megabytes(server.pid, "status", "VmHWM:"), 250)
                     yield row._replace(beside=f"{statuses.count('200')} accepted")
+
+
+def worker():
+    Path("numbers").write_text("".join(f"{number}\n" for number in range(2000)))
+    peers = {
+        "xargs": ("xargs -P2 -n1 true", 2.5),
+        "parallel": ("parallel -j2 --joblog log true", 0.5),
+    }
+    commands = {
+        name: shell(f"{line} <numbers")
+        for name, (line, _) in peers.items()
+        if not missing("", name)
+    }
+    with lq() as (_, url):
+        add = f"curl -fsS --noproxy '*' --data-binary @numbers {url}/q"
+        times = in_turn(
+            commands | {"lq": shell(f"{add} && lq work -j2 --drain {url}/q true")}, rounds=3
+        )
+    work = "`lq work -j 2`, 2,000 runs of `true`"
+    for name, (line, target) in peers.items():
+        yield missing(work, name) or compared(work, times["lq"], f"`{line}`", times[name], target)

@@ -1,8 +1,6 @@
 """lq: queues of lines over HTTP, and a worker for them."""
 
 import os
-import re
-from codecs import BOM_UTF8
 from typing import TYPE_CHECKING
 
 from common import program
@@ -10,17 +8,18 @@ from common.cli import durations, exits, sizes
 from common.cli.options import Arguments, Option, whole_number
 from common.cli.sizes import MIB
 from common.cli.tool import ROOT, Tool
+from lq import tokens
+from lq.client.work import WORK
 
 if TYPE_CHECKING:
     from lq.stores.base import Store
 
-TOKEN_FILE = Option("--token-file", "FILE")
 OPTIONS = (
     Option("-b --bind", "ADDR"),
     Option("--data", "FILE"),
     Option("--store", "URL", env="LQ_STORE"),
     Option("--store-prefix", "TEXT"),
-    TOKEN_FILE,
+    tokens.OPTION,
     Option("--tls-cert", "FILE"),
     Option("--tls-key", "FILE"),
     Option("--max-body", "SIZE"),
@@ -29,39 +28,12 @@ OPTIONS = (
     Option("--client-timeout", "DUR"),
     Option("-d --debug"),
 )
-WORK_OPTIONS = (
-    Option("-j --jobs", "N"),
-    Option("--drain"),
-    Option("--lease", "DUR"),
-    Option("--tries", "N"),
-    TOKEN_FILE,
-)
 
 
 def parse_host(text: str) -> str:
     if text.count(":") == 1 or "]:" in text:
         raise ValueError("expected an address alone; the port is the last argument")
     return text.strip("[] ")
-
-
-def read_token(arguments: Arguments) -> bytes:
-    path = arguments.text("--token-file")
-    if not arguments.has("--token-file"):
-        source, text = "LQ_TOKEN", os.environb.get(b"LQ_TOKEN", b"")
-        if not text:
-            return b""
-    else:
-        try:
-            with open(path, "rb") as file:
-                source, text = f"--token-file '{path}'", file.read(MIB)
-        except OSError as error:
-            raise exits.cannot("read --token-file", path, error) from None
-    token = text.removeprefix(BOM_UTF8).strip()
-    if not re.fullmatch(rb"[^\x00-\x1f\x7f]+", token):
-        raise exits.Failure(
-            f"invalid {source}: a token is one line of text, in UTF-8 and not empty"
-        )
-    return token
 
 
 def read_port(operands: list[str]) -> int:
@@ -119,7 +91,7 @@ def serve(arguments: Arguments) -> int:
     listener = server.Listener(
         host=arguments.get("--bind", parse_host, "") or "127.0.0.1",
         port=read_port(arguments.operands),
-        token=read_token(arguments),
+        token=tokens.read(arguments),
         tls=server.load_certificate(certificate, key) if arguments.has("--tls-cert") else None,
         limits=Limits(
             body=arguments.get("--max-body", sizes.parse, 256 * MIB),
@@ -132,26 +104,6 @@ def serve(arguments: Arguments) -> int:
     return 0
 
 
-def work(arguments: Arguments) -> int:
-    from lq.client.remote import Remote
-    from lq.client.worker import Settings, Worker
-
-    if not arguments.operands:
-        raise exits.Failure("no queue given (see lq work --help)")
-    url = arguments.operands[0]
-    settings = Settings(
-        command=arguments.command(after=1),
-        jobs=arguments.get("--jobs", whole_number(1), 1),
-        drain=arguments.has("--drain"),
-        lease=max(arguments.get("--lease", durations.parse_positive, 30.0), 0.001),
-        tries=arguments.get("--tries", whole_number(1, 2**31 - 1), 0),
-    )
-    return Worker(settings, Remote(url, read_token(arguments))).run()
-
-
-WORK = Tool(
-    "lq work", WORK_OPTIONS, work, help_file="lq/work-help.txt", operands="queue", wraps=True
-)
 TOOL = Tool("lq", OPTIONS, serve, operands="subcommand", subcommands=[WORK])
 
 

@@ -89,7 +89,7 @@ class CallerEnd:
 
     def announce_command(self, foreground: bool) -> None:
         """In the child, before exec: at no moment may it run unknown to the keeper."""
-        self._switch.arm(foreground)
+        self._switch.arm(os.getpid(), foreground)
         os.write(self.messages, b"started %d\n" % os.getpid())
 
     def leave_switch_to_keeper(self) -> None:

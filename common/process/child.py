@@ -66,12 +66,13 @@ class Child:
         self._status = self._killed_by = 0
         self._terminated = False
         self._forwarded: set[int] = set()
+        self._withheld: set[int] = set()
         self._job: JobControl | None = None
         self._tree: Tree | None = None
 
         loop.start()
         streams = output.open() if output else {}
-        self.pid = self._launch.fork(
+        self.pid = self._launch.start(
             streams if stdin is None else {0: stdin, **streams}, before_exec
         )
         loop.add_listener(self._on_signal)
@@ -84,6 +85,10 @@ class Child:
         if self._foreground:
             return self.ended or signals.send(self.pid, number)
         return signals.send(-self.pid, number)
+
+    def withhold(self, number: int) -> None:
+        """Do not forward that signal: the caller decides what it means."""
+        self._withheld.add(number)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the command ended in that time."""
@@ -151,7 +156,7 @@ class Child:
                 self._job_control().on_stop_request(number)
         elif number == signal.SIGCONT and self._job:
             self._job.on_continue()
-        else:
+        elif number not in self._withheld:
             self._forward(number, from_terminal)
 
     def _forward(self, number: int, from_terminal: bool) -> None:

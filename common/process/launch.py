@@ -18,11 +18,24 @@ if TYPE_CHECKING:
 
 
 class Command:
-    """What to run. It leads a new process group, unless `foreground` leaves it in ours."""
+    """What to run. It leads a new process group, unless `foreground` leaves it in ours.
 
-    def __init__(self, words: list[str], foreground: bool = False) -> None:
+    `quick` starts it by posix_spawn, in half the time. The price is that it outlives us if we are
+    KILLed during that call, and that glibc leaves it signals 32 and 33 ignored.
+    """
+
+    def __init__(
+        self,
+        words: list[str],
+        foreground: bool = False,
+        *,
+        variables: dict[str, str] | None = None,
+        quick: bool = False,
+    ) -> None:
         self.words = words
         self.foreground = foreground
+        self.variables = variables or {}
+        self.quick = quick
 
     @classmethod
     def given(cls, arguments: "Arguments") -> "Command":
@@ -39,11 +52,11 @@ class DeadMansSwitch:
     def __init__(self) -> None:
         self.ends = os.pipe() if hasattr(fcntl, "F_SETSIG") else ()
 
-    def arm(self, foreground: bool) -> None:
-        """Call it in the command's process before exec, which leaves no moment uncovered."""
+    def arm(self, pid: int, foreground: bool) -> None:
+        """Call it in the command's process before exec, so as to leave no moment uncovered."""
         for end in self.ends:
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(end, fcntl.F_SETOWN, os.getpid() if foreground else -os.getpid())
+            fcntl.fcntl(end, fcntl.F_SETOWN, pid if foreground else -pid)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
     def disarm(self) -> None:
@@ -73,10 +86,12 @@ class Launch:
             if stacks.prepare(self._tool, self._path, command.words):
                 self._become = lambda path, words: stacks.become(self._tool, path, words)
 
-    def fork(self, streams: dict[int, int], before_exec: "Callable[[], None] | None") -> int:
+    def start(self, streams: dict[int, int], before_exec: "Callable[[], None] | None") -> int:
         """Start it with those descriptors as its standard streams, and return its pid."""
         # Carries errno if exec fails, which an exit status could not tell from the command's own.
         self._errors, self._errors_writer = os.pipe()
+        if self._command.quick and not before_exec and (pid := self._spawn(streams)):
+            return pid
         try:
             pid = os.fork()
         except OSError as error:
@@ -91,13 +106,34 @@ class Launch:
         os.sched_yield()  # The child is often queued behind us, and our next steps can wait.
         return pid
 
+    def _spawn(self, streams: dict[int, int]) -> int:
+        """Returns 0 if it takes a fork to start the command, or to tell why it cannot start."""
+        command, mask = self._command, loop.mask_to_restore()
+        if command.foreground or mask is None:
+            return 0
+        try:
+            pid = os.posix_spawn(
+                self._path,
+                command.words,
+                os.environ | command.variables,
+                file_actions=[(os.POSIX_SPAWN_DUP2, old, new) for new, old in streams.items()],
+                setpgroup=0,
+                setsigmask=mask,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        except OSError:
+            return 0
+        self._switch.arm(pid, foreground=False)
+        return pid
+
     def _exec(
         self, streams: dict[int, int], before_exec: "Callable[[], None] | None"
     ) -> "NoReturn":
         try:
             if not self._command.foreground:
                 os.setpgid(0, 0)
-            self._switch.arm(self._command.foreground)
+            self._switch.arm(os.getpid(), self._command.foreground)
+            os.environ.update(self._command.variables)
             for number, descriptor in streams.items():
                 os.dup2(descriptor, number)
             if before_exec:

@@ -64,6 +64,11 @@ def restore() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, _entry_mask)
 
 
+def mask_to_restore() -> "Iterable[int] | None":
+    """Our caller's signal mask; None if `restore` has more to do than set that."""
+    return None if _child_signal_was_ignored else _entry_mask
+
+
 def add_listener(listener: "Callable[[int, bool], None]") -> None:
     """Call it with each signal and whether the terminal sent it. With none, they act as usual."""
     start()

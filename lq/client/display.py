@@ -9,7 +9,7 @@ from common.cli import exits
 from common.process import loop
 from common.streams import output
 from common.streams.pump import Sink
-from lq.client.remote import Remote, Unreachable
+from lq.client.remote import Remote
 
 _ERASE = b"\r\x1b[K"
 _REFRESH_INTERVAL = 0.5
@@ -69,10 +69,10 @@ class Display(Sink):
             time.sleep(_REFRESH_INTERVAL)
 
     def _refresh(self) -> None:
-        with suppress(Unreachable, exits.Failure):
-            sizes = self._remote.sizes()
-            counts = (f"{count} {queue[1:] or 'waiting'}" for queue, count in sizes.items())
-            self._counts = ", ".join(counts).encode()
+        with suppress(exits.Failure):
+            counts = self._remote.counts().items()
+            shown = (f"{count} {state}" for state, count in counts if count or state != "delayed")
+            self._counts = ", ".join(shown).encode()
             self.write(b"")
 
 

@@ -1,68 +1,102 @@
-"""The HTTP client through which a worker uses one queue on an lq server."""
+"""The worker's view of a queue on a server."""
 
-import http.client
-import os
 import socket
-import ssl
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import NamedTuple
-from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
 
 from common.cli import exits
+from lq.client.connection import ANSWER_TIMEOUT, NoSuchRoute, Reply, Server
 
-# How long a server has to answer, beyond any wait that we asked for.
-ANSWER_TIMEOUT = 10.0
-TODO, RUNNING, DONE, FAILED = "", ".running", ".done", ".failed"
-_HINTS = {401: " (set LQ_TOKEN)", 404: " (the URL must end at the queue's name)"}
+# The states of a line, and what each adds to the queue's name.
+STATES = {
+    "waiting": b"",
+    "delayed": b".delayed",
+    "running": b".running",
+    "done": b".done",
+    "failed": b".failed",
+}
 
 
-class Unreachable(Exception):
-    """A request failed but may be retried: the server is down, or cannot reach its store."""
+class Terms(NamedTuple):
+    """How long a lease lasts, and how often a line's may expire; 0 is no limit."""
+
+    seconds: float
+    tries: int
 
 
-class Reply(NamedTuple):
-    lines: list[bytes]
-    # The token of the leases granted. A server from before there were holders sends none.
-    holder: str
+class Lease:
+    """One line that we hold."""
+
+    def __init__(self, line: bytes, holder: str, attempt: int) -> None:
+        self.line = line
+        # Empty if the server is from before there were holders.
+        self.holder = holder
+        self.attempt = attempt
+        self.is_renewed = True
+        # Whether it ran out and another holder took the line, so that our command must end.
+        self.is_taken = False
+
+
+class Verdict(NamedTuple):
+    """The state that a line goes to, and how its run went. With no status, it did not run."""
+
+    state: str = "waiting"
+    status: int | None = None
+    seconds: float = 0
+    delay: float = 0
 
 
 class Remote:
-    """A queue on a server, with its .running, .done and .failed queues. It is thread-safe.
+    """Any thread may call. A server without the worker's routes is asked by plain moves."""
 
-    Methods identify those four queues by suffix: TODO, RUNNING, DONE or FAILED.
-    """
-
-    def __init__(self, url: str, token: bytes) -> None:
-        try:
-            parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-            self._host, self._port = parts.hostname or "", parts.port
-            self._host.encode("idna")
-        except ValueError:
-            raise exits.Failure("invalid URL: bad host or port") from None
-        base, _, name = parts.path.rstrip("/").rpartition("/")
-        is_http = parts.scheme in ("http", "https") and " " not in self._host
-        # A bare port would be read as an IPv4 address, and `http:/x` as a host named http.
-        is_typo = self._host.isdigit() or self._host in ("http", "https")
-        if not (is_http and self._host and name) or parts.query or is_typo:
-            raise exits.Failure("invalid URL: expected one like http://127.0.0.1:8080/QUEUE")
-        self.address = parts.netloc.rpartition("@")[2]
-        self._base = quote(os.fsencode(base), safe="/%")
-        self._name = unquote_to_bytes(os.fsencode(name))
-        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        token = unquote_to_bytes(os.fsencode(parts.password or "")) or token
-        self._headers = {"Authorization": b"Bearer " + token} if token else {}
+    def __init__(self, server: Server, name: bytes, terms: Terms, needs_attempts: bool) -> None:
+        self.server = server
+        self.name = name
+        self.terms = terms
+        self._needs_attempts = needs_attempts
+        self._is_old = False
+        self._host = socket.gethostname()
+        self._query: dict[str, object] = {"lease": f"{terms.seconds:.9f}"}
+        if terms.tries:
+            self._query["tries"] = terms.tries
         self._waiting: socket.socket | None = None
         self._is_done_waiting = False
 
-    def lease(
-        self, count: int, seconds: float, tries: int, wait: float, among: list[bytes] | None = None
-    ) -> Reply:
+    def lease(self, count: int, wait: float) -> list[Lease]:
         """Lease up to `count` lines, waiting up to `wait` seconds if there are none."""
-        query: dict[str, object] = {"n": count, "lease": f"{seconds:.9f}", "wait": wait}
-        if tries:
-            query |= {"tries": tries, "dead": self._name + FAILED.encode()}
-        path = f"{self._path(TODO)}/to{self._path(RUNNING)}?{urlencode(query)}"
-        return self._request("POST", path, among, wait)
+        path, query = [self.name, b"work"], self._query
+        if self._is_old:
+            path, query = self._lease_by_move()
+        try:
+            reply = self.server.request(
+                "POST",
+                path,
+                query | {"n": count, "wait": wait},
+                timeout=ANSWER_TIMEOUT + wait,
+                on_sent=self._note_waiting if wait else None,
+            )
+        except NoSuchRoute:
+            if self._is_old:
+                raise
+            if self._needs_attempts:
+                self.server.sizes()  # The URL may be at fault instead.
+                raise exits.Failure(
+                    f"--retries needs a newer lq at {self.server.address}"
+                ) from None
+            self._is_old = True
+            return self.lease(count, wait)
+        finally:
+            self._waiting = None
+        return _leases(reply)
+
+    def _lease_by_move(self) -> tuple[list[bytes], dict[str, object]]:
+        dead = {"dead": self._queue("failed")} if self.terms.tries else {}
+        return [self.name, b"to", self._queue("running")], {**self._query, **dead}
+
+    def _note_waiting(self, waiting: socket.socket) -> None:
+        self._waiting = waiting
+        if self._is_done_waiting:
+            self.stop_waiting()
 
     def stop_waiting(self) -> None:
         """Make a waiting `lease` call, and any later one, return at once.
@@ -74,71 +108,57 @@ class Remote:
             with suppress(OSError):
                 socket.socket.shutdown(waiting, socket.SHUT_WR)
 
-    def renew(self, lines: list[bytes], holder: str, seconds: float) -> list[bytes]:
-        path = f"{self._path(RUNNING)}/touch?lease={seconds:.9f}{_as(holder, '&')}"
-        timeout = min(max(seconds / 3, 1), ANSWER_TIMEOUT)
-        return self._request("POST", path, lines, timeout=timeout).lines
+    def settle(self, lease: Lease, verdict: Verdict, take_next: bool) -> tuple[bool, list[Lease]]:
+        """Returns whether the line was still ours, and the next one if it is wanted and there."""
+        query = _as_holder(lease.holder)
+        if self._is_old or not lease.holder:
+            path = [self._queue("running"), b"to", self._queue(verdict.state)]
+            return bool(self.server.request("POST", path, query, [lease.line]).body), []
+        query["to"] = verdict.state
+        if verdict.status is not None:
+            query |= {"status": verdict.status, "attempts": lease.attempt, "host": self._host}
+            query["seconds"] = f"{verdict.seconds:.3f}"
+        if verdict.delay:
+            query["delay"] = f"{verdict.delay:.3f}"
+        if take_next:
+            query |= self._query
+        reply = self.server.request("POST", [self.name, b"settle"], query, [lease.line])
+        return reply.headers.get("LQ-Settled") == "1", _leases(reply)
 
-    def settle(self, line: bytes, holder: str, target: str) -> bool:
-        path = f"{self._path(RUNNING)}/to{self._path(target)}{_as(holder, '?')}"
-        return bool(self._request("POST", path, [line]).lines)
+    def renew(self, lines: list[bytes], holder: str) -> list[bytes]:
+        """Returns those that are still the holder's."""
+        query = {"lease": self._query["lease"], **_as_holder(holder)}
+        timeout = min(max(self.terms.seconds / 3, 1), ANSWER_TIMEOUT)
+        path = [self._queue("running"), b"touch"]
+        return self.server.request("POST", path, query, lines, timeout=timeout).lines
 
-    def has(self, queue: str, line: bytes) -> bool:
-        return bool(self._request("GET", self._path(queue), [line]).lines)
+    def regain(self, lease: Lease) -> bool:
+        """Lease a line again whose lease ran out, if it is still waiting."""
+        regained = _leases(self.server.request("POST", *self._lease_by_move(), [lease.line]))
+        if regained:
+            lease.holder = regained[0].holder
+        return bool(regained)
 
-    def sizes(self) -> dict[str, int]:
-        sizes = dict(line.rpartition(b" ")[::2] for line in self._request("GET", "/").lines)
-        queues = (TODO, RUNNING, DONE, FAILED)
-        try:
-            return {queue: int(sizes.get(self._name + queue.encode(), 0)) for queue in queues}
-        except ValueError:
-            raise exits.Failure(f"{self.address} does not answer as lq does") from None
+    def has(self, state: str, line: bytes) -> bool:
+        return bool(self.server.request("GET", [self._queue(state)], lines=[line]).body)
 
-    def _path(self, queue: str) -> str:
-        return "/" + quote(self._name, safe="") + queue
+    def counts(self) -> dict[str, int]:
+        """How many lines are in each state."""
+        return counts_of(self.name, self.server.sizes())
 
-    def _request(
-        self,
-        method: str,
-        path: str,
-        lines: list[bytes] | None = None,
-        wait: float = 0,
-        timeout: float = ANSWER_TIMEOUT,
-    ) -> Reply:
-        # The server strips a leading BOM and one CR from each line. Start with a blank line and end
-        # each with CRLF, so that a line's own BOM or CR survives.
-        body = lines and b"\r\n".join([b"", *lines, b""])
-        try:
-            with closing(self._connect(timeout + wait)) as connection:
-                connection.request(method, self._base + path, body, self._headers)
-                if wait:
-                    self._waiting = connection.sock
-                    if self._is_done_waiting:
-                        self.stop_waiting()
-                reply = connection.getresponse()
-                text = reply.read()
-        except ssl.SSLCertVerificationError as error:
-            cause = f"{error.verify_message} (SSL_CERT_FILE names a certificate to trust)"
-            raise exits.Failure(f"cannot trust {self.address}: {cause}") from None
-        except (OSError, http.client.HTTPException) as error:
-            if getattr(error, "reason", None) == "WRONG_VERSION_NUMBER":
-                raise exits.Failure(f"{self.address} does not speak TLS; try http://") from None
-            raise Unreachable(getattr(error, "strerror", None) or str(error)) from None
-        if reply.status == 200 and reply.headers.get_content_type() == "text/plain":
-            return Reply(text.split(b"\n")[:-1], reply.headers.get("LQ-Holder", ""))
-        cause = f"{reply.status} {os.fsdecode(text[:200]).strip() or reply.reason}"
-        if reply.status >= 500 or reply.status in (408, 429):
-            raise Unreachable(cause)
-        hint = _HINTS.get(reply.status, "")
-        raise exits.Failure(f"{self.address} answered {cause}{hint}")
-
-    def _connect(self, timeout: float) -> http.client.HTTPConnection:
-        if self._tls:
-            return http.client.HTTPSConnection(
-                self._host, self._port or 443, timeout=timeout, context=self._tls
-            )
-        return http.client.HTTPConnection(self._host, self._port or 80, timeout=timeout)
+    def _queue(self, state: str) -> bytes:
+        return self.name + STATES[state]
 
 
-def _as(holder: str, separator: str) -> str:
-    return f"{separator}holder={quote(holder)}" if holder else ""
+def counts_of(name: bytes, sizes: dict[bytes, int]) -> dict[str, int]:
+    return {state: sizes.get(name + suffix, 0) for state, suffix in STATES.items()}
+
+
+def _as_holder(holder: str) -> dict[str, object]:
+    return {"holder": holder} if holder else {}
+
+
+def _leases(reply: Reply) -> list[Lease]:
+    holder, lines = reply.headers.get("LQ-Holder", ""), reply.lines
+    attempts = reply.headers.get("LQ-Attempts", "").replace(",", " ").split() or ["0"] * len(lines)
+    return [Lease(line, holder, int(made) + 1) for line, made in zip(lines, attempts, strict=False)]

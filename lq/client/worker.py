@@ -2,7 +2,10 @@
 
 import errno
 import os
+import shlex
+import time
 from contextlib import suppress
+from itertools import count
 from typing import NamedTuple
 
 from common.cli import exits
@@ -13,100 +16,120 @@ from common.process.signals import signal
 from common.streams import output
 from common.streams.capture import Capture
 from lq.client.display import Display
-from lq.client.leases import Lease, Leases, Terms
-from lq.client.remote import DONE, FAILED, TODO, Remote
+from lq.client.leases import Leases
+from lq.client.remote import STATES, Lease, Remote, Verdict
+from lq.client.work_settings import Settings
 
 # How long commands have between the signal that stops us and KILL.
 STOP_GRACE = 5.0
+# After a command that ended sooner than this, starting the next one quickly is worth its risk.
+BRIEF_RUN = 0.05
+# timeout(1) sends TERM to us and then to our group, which is no second signal.
+SAME_SIGNAL = 0.05
 
 
-class Settings(NamedTuple):
-    command: list[str]
-    jobs: int
-    drain: bool
-    lease: float
-    tries: int
-
-    @property
-    def line_names_program(self) -> bool:
-        return "{}" in self.command[0]
-
-    def command_for(self, line: bytes) -> list[str]:
-        text = os.fsdecode(line)
-        if any("{}" in word for word in self.command):
-            return [word.replace("{}", text) for word in self.command]
-        return [*self.command, text]
+class Run(NamedTuple):
+    lease: Lease
+    slot: int
+    started: float
 
 
 class Worker:
     def __init__(self, settings: Settings, remote: Remote) -> None:
-        program = settings.command[0]
-        # A quoted command line would fail for every line, and one given to sh could be subverted.
-        if " " in program.strip() and not (os.path.isabs(program) or os.path.exists(program)):
-            cure = "no shell is involved: use sh -c '... \"$1\"' sh {}"
-            raise executable.CannotStart(
-                f"command not found: '{program}' ({cure})", exits.NOT_FOUND
-            )
-        if not settings.line_names_program:
-            executable.find(program)
         self._settings = settings
-        self._running: dict[Child, Lease] = {}
+        self._remote = remote
+        self._running: dict[Child, Run] = {}
+        self._failed = self._failed_in_a_row = 0
+        self._is_halted = self._runs_are_brief = False
+        # The signal that stops us, when it came, and when the running commands must be ended.
         self._stop_signal = 0
+        self._signalled_at = 0.0
+        self._end_at: float | None = None
+        self._nothing = os.open(os.devnull, os.O_RDONLY)
         loop.add_listener(self._on_signal)
         self._display = Display(remote)
-        terms = Terms(settings.jobs, settings.lease, settings.tries, settings.drain)
-        self._leases = Leases(remote, terms, self._display.say)
+        self._leases = Leases(remote, settings.jobs, settings.drain, self._display.say)
 
     def run(self) -> int:
         try:
-            while not self._stop_signal and self._leases.check():
+            while not (self._stop_signal or self._is_halted) and self._leases.check():
                 self._start_arrived()
-                loop.wait(self._has_news)
-                self._end_taken()
-                self._settle_ended()
+                self._await_news()
+            self._leases.stop_fetching()
+            while self._running and loop.remaining(self._end_at) != 0:
+                self._leases.give_back_arrived()
+                self._leases.check()
+                self._await_news()
         finally:
             self._leases.stop_fetching()
             self._end_commands()
             self._leases.close()
             self._display.close()
+            self._sum_up()
         if self._stop_signal in signals.INTERRUPTS:
             return -self._stop_signal
-        return self._stop_signal and exits.SIGNALLED + self._stop_signal
+        if self._stop_signal:
+            return exits.SIGNALLED + self._stop_signal
+        return 1 if self._is_halted or (self._settings.status and self._failed) else 0
 
     def _on_signal(self, number: int, _from_terminal: bool) -> None:
         """Runs before each Child forwards the signal."""
-        if number in signals.ENDING:
-            self._stop_signal = number
-            self._note_descendants()
+        if number == signal.SIGTERM and self._settings.grace and not self._stop_signal:
+            self._stop_signal, self._signalled_at = number, time.monotonic()
+            self._end_at = loop.deadline_after(self._settings.grace)
+        elif number in signals.ENDING:
+            if number != signal.SIGTERM or time.monotonic() > self._signalled_at + SAME_SIGNAL:
+                self._stop(number)
+                self._note_descendants()
         elif signals.asks_to_end(number) and self._running:
             self._note_descendants()
         elif (number in signals.STOPS or signals.asks_to_end(number)) and not self._running:
             loop.act_as_usual(number)
 
-    def _has_news(self) -> bool:
-        has_ended = any(child.ended or lease.is_taken for child, lease in self._running.items())
-        return bool(self._stop_signal) or has_ended or self._leases.has_news
+    def _stop(self, number: int) -> None:
+        self._stop_signal, self._end_at = number, time.monotonic()
+
+    def _await_news(self) -> None:
+        end_at = self._end_at
+
+        def has_news() -> bool:
+            is_over = (child.ended or run.lease.is_taken for child, run in self._running.items())
+            return self._end_at != end_at or self._leases.has_news or any(is_over)
+
+        loop.wait(has_news, loop.remaining(end_at))
+        self._end_taken()
+        self._settle_ended()
 
     def _start_arrived(self) -> None:
         arrived = self._leases.arrived
-        while arrived:
+        while arrived and not self._is_halted:
             # It leaves the list last, so that it is given back if we fail.
             try:
-                self._running[self._start(arrived[0].line)] = arrived[0]
+                self._start(arrived[0])
             except executable.CannotStart as failure:
                 self._leases.settle(arrived[0], self._blame_line(failure))
             arrived.popleft()
 
-    def _start(self, line: bytes) -> Child:
-        command = Command(self._settings.command_for(line))
-        capture = Capture(self._display.sink_for(1), self._display.sink_for(2), pty=True)
-        with open(os.devnull, "rb") as nothing:
-            return Child(command, capture, stdin=nothing.fileno())
+    def _start(self, lease: Lease) -> None:
+        busy = {run.slot for run in self._running.values()}
+        run = Run(lease, next(slot for slot in count(1) if slot not in busy), time.monotonic())
+        command = Command(
+            self._settings.command_for(lease.line),
+            variables={"LQ_SLOT": str(run.slot), "LQ_ATTEMPT": str(lease.attempt)},
+            quick=self._runs_are_brief,
+        )
+        sinks = self._display.sink_for(1), self._display.sink_for(2)
+        child = Child(
+            command, Capture(*sinks, pty=True) if any(sinks) else None, stdin=self._nothing
+        )
+        if self._settings.grace:
+            child.withhold(signal.SIGTERM)
+        self._running[child] = run
 
     def _end_taken(self) -> None:
-        for child, lease in self._running.items():
-            if lease.is_taken and not child.ended:
-                line = os.fsdecode(lease.line)
+        for child, run in self._running.items():
+            if run.lease.is_taken and not child.ended:
+                line = os.fsdecode(run.lease.line)
                 self._display.say(f"another holder has taken it, so its command is ended: '{line}'")
                 child.terminate(signals.DEFAULT_SEQUENCE, STOP_GRACE)
 
@@ -114,30 +137,51 @@ class Worker:
         for child in [child for child in self._running if child.ended]:
             if child.told_to_end:
                 # A Ctrl-C may reach only a command that holds the terminal.
-                self._stop_signal = self._stop_signal or child.told_to_end[0]
+                self._stop(self._stop_signal or child.told_to_end[0])
                 continue
-            lease, target = self._running.pop(child), TODO
+            run, verdict = self._running.pop(child), Verdict()
             try:
-                target = self._verdict(child)
+                verdict = self._judge(child, run)
             finally:
-                self._leases.settle(lease, target)
+                if self._stop_signal or self._is_halted:
+                    self._leases.stop_fetching()
+                self._leases.settle(run.lease, verdict)
 
-    def _verdict(self, child: Child) -> str:
-        """The queue that the command's line goes to. Only a fault of its own fails a line."""
+    def _judge(self, child: Child, run: Run) -> Verdict:
+        """Where the command's line goes. Only a fault of its own fails a line."""
+        seconds = time.monotonic() - run.started
+        self._runs_are_brief = seconds < BRIEF_RUN
         try:
             status = child.finish(0).status
         except executable.CannotStart as failure:
             return self._blame_line(failure)
-        if status and not (output.has_reader(1) and output.has_reader(2)):
-            self._stop_signal = self._stop_signal or signal.SIGPIPE
-            return TODO
-        return FAILED if status else DONE
+        if run.lease.is_taken:
+            return Verdict()
+        if status == 0:
+            self._failed_in_a_row = 0
+            return Verdict("done", status, seconds)
+        if not (output.has_reader(1) and output.has_reader(2)):
+            self._stop(self._stop_signal or signal.SIGPIPE)
+            return Verdict()
+        if run.lease.attempt <= self._settings.retries:
+            delay = self._settings.delay_after(run.lease.attempt)
+            return self._count_failure(Verdict("waiting", status, seconds, delay))
+        return self._count_failure(Verdict("failed", status, seconds))
 
-    def _blame_line(self, failure: executable.CannotStart) -> str:
+    def _blame_line(self, failure: executable.CannotStart) -> Verdict:
         if not self._settings.line_names_program and failure.code != errno.E2BIG:
+            self._leases.stop_fetching()
             raise failure
         self._display.say(str(failure))
-        return FAILED
+        return self._count_failure(Verdict("failed", failure.status))
+
+    def _count_failure(self, verdict: Verdict) -> Verdict:
+        self._failed += verdict.state == "failed"
+        self._failed_in_a_row += 1
+        if self._failed_in_a_row == self._settings.halt_after:
+            self._is_halted = True
+            self._leases.stop_fetching()
+        return verdict
 
     def _note_descendants(self) -> None:
         """Find each command's descendants now: once their parents end, they cannot be traced."""
@@ -150,9 +194,26 @@ class Worker:
             if not child.told_to_end:
                 child.send(signal.SIGTERM)
         deadline = loop.deadline_after(STOP_GRACE)
-        for child, lease in self._running.items():
-            grace = loop.remaining(deadline) or 0
-            child.terminate([signal.SIGCONT, signal.SIGKILL], grace)
+        for child, run in self._running.items():
+            child.terminate([signal.SIGCONT, signal.SIGKILL], loop.remaining(deadline) or 0)
             with suppress(exits.Failure):
                 child.finish(0)
-            self._leases.settle(lease, TODO)
+            self._leases.settle(run.lease, Verdict())
+
+    def _sum_up(self) -> None:
+        remote, parts = self._remote, []
+        if self._is_halted:
+            parts.append(
+                f"halted after {_counted(self._settings.halt_after or 0, 'failure')} in a row"
+            )
+        if self._failed:
+            url = shlex.quote(remote.server.url_of(remote.name + STATES["failed"]))
+            parts.append(f"{_counted(self._failed, 'line')} failed; see: lq list --long {url}")
+        if self._leases.found_no_queue and os.isatty(2):
+            parts.append(f"no such queue, so there was nothing to do: '{os.fsdecode(remote.name)}'")
+        if parts:
+            exits.say("; ".join(parts))
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -12,7 +12,8 @@ from common.cli import exits
 from lq.server import routes, sockets
 from lq.server.budget import Claim
 from lq.server.http import Head, HttpError, Reader
-from lq.server.replies import LongBody, body_of, refusal_for, reply_head
+from lq.server.replies import Document, LongBody, body_of, refusal_for, reply_head
+from lq.server.route import Route
 from lq.server.service import READ_SIZE, Service
 from lq.server.upload import Upload
 from lq.stores.base import Lines, Result, Wait
@@ -165,7 +166,7 @@ class Connection(asyncio.BufferedProtocol):
         self._perform(upload.route, upload.finish())
         return True
 
-    def _perform(self, route: routes.Route, lines: Lines | None) -> None:
+    def _perform(self, route: Route, lines: Lines | None) -> None:
         self._has_served = True
         self._holder = routes.new_holder() if route.grants_lease else b""
         wait = None
@@ -230,11 +231,11 @@ class Connection(asyncio.BufferedProtocol):
         """Return what to write at once, and the body if that is to follow in blocks."""
         body = body_of(result)
         if isinstance(body, bytes):
-            return self._frame(200, body, len(body)), None
+            return self._frame(200, body, len(body), result), None
         method = self._head and self._head.method
         if method == b"GET" and not self._service.has_room_for(len(body.lines)):
             raise HttpError(503, "too many long listings are being read; try again")
-        return self._frame(200, b"", body.size), None if method == b"HEAD" else body
+        return self._frame(200, b"", body.size, result), None if method == b"HEAD" else body
 
     def _log(self, result: Result) -> None:
         head = self._head
@@ -290,13 +291,15 @@ class Connection(asyncio.BufferedProtocol):
         # After an error within a request, there is no telling where the next one starts.
         return self._head is not None and self._head.keep_alive and not self._reader.in_body
 
-    def _frame(self, status: int, body: bytes, size: int) -> bytes:
+    def _frame(self, status: int, body: bytes, size: int, result: Result = 0) -> bytes:
         """Put the status line and the headers before a body, whose whole size is `size`."""
         head = self._head
         is_http_1_0 = head is not None and head.is_http_1_0
         start = reply_head(status, self._keeps_alive(), is_http_1_0, int(time())) % size
         if self._holder:
             start = b"%sLQ-Holder: %s\r\n\r\n" % (start[:-2], self._holder)
+        if isinstance(result, Document):
+            start = result.amend(start)
         return start if head and head.method == b"HEAD" else start + body
 
     def _send(self, data: bytes, rest: LongBody | None = None) -> None:

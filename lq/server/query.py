@@ -2,14 +2,19 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import parse_qsl
 
+from common.cli import durations
+from common.cli.options import whole_number
 from lq.server.http import HttpError
 
 Value = TypeVar("Value")
 
+MOST = 2**31 - 1
+_FLAG_VALUES = {"": True, "1": True, "true": True, "0": False, "false": False}
 # A name that resembles one of these is refused. A new parameter must not join them, or scripts
 # whose own names resemble it would break.
 _SPELL_CHECKED = ("wait", "n", "lease", "tries", "dead")
@@ -35,6 +40,23 @@ class Query:
         except ValueError as error:
             raise HttpError(400, f"invalid {name}: '{text}' ({error})") from None
 
+    def flag(self, name: str) -> bool:
+        return bool(self.get(name, _parse_flag))
+
+    def holder(self) -> bytes | None:
+        return self.get("holder", _parse_holder)
+
+    def count(self) -> int | None:
+        return self.get("n", _parse_count)
+
+    def wait(self) -> float:
+        return self.get("wait", durations.parse) or 0
+
+    def refuse_all(self) -> None:
+        """Reject any unread parameter, on a route that the original LQ's scripts cannot use."""
+        for name in self._unused:
+            raise HttpError(400, f"{name} does not apply to this request")
+
     def refuse(self, names: tuple[str, ...], cure: str) -> None:
         """Reject these parameters, in any letter case."""
         for name in self._unused:
@@ -49,3 +71,20 @@ class Query:
                 raise HttpError(400, f"{name} does not apply to this request")
             if close := difflib.get_close_matches(name.lower(), _SPELL_CHECKED, cutoff=0.7):
                 raise HttpError(400, f"unknown parameter: {name} (did you mean {close[0]}?)")
+
+
+def _parse_holder(text: str) -> bytes:
+    # A token that was cut out of the headers by hand may keep its blank and its CR.
+    if not re.fullmatch(r"[-.~\w]+", token := text.strip(), re.ASCII):
+        raise ValueError("expected the LQ-Holder header of the reply that granted the lease")
+    return token.encode()
+
+
+def _parse_count(text: str) -> int:
+    return MOST if text.strip().lower() == "all" else min(whole_number(1)(text), MOST)
+
+
+def _parse_flag(text: str) -> bool:
+    if text.lower() not in _FLAG_VALUES:
+        raise ValueError("it takes no value")
+    return _FLAG_VALUES[text.lower()]

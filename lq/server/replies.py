@@ -14,6 +14,7 @@ from lq.stores.base import Lines, Result, Unavailable
 
 Value = TypeVar("Value")
 
+PLAIN_TEXT = b"text/plain; charset=utf-8"
 WRITE_SIZE = 256 * KIB
 _OUT_OF_MEMORY = HttpError(503, "lq is out of memory; lower --max-memory")
 
@@ -24,7 +25,7 @@ def reply_head(status: int, keep_alive: bool, is_http_1_0: bool, now: int) -> by
     lines = [
         f"HTTP/1.1 {status} {HTTPStatus(status).phrase}",
         f"Date: {formatdate(now, usegmt=True)}",
-        "Content-Type: text/plain; charset=utf-8",
+        f"Content-Type: {PLAIN_TEXT.decode()}",
         "Content-Length: %d",
     ]
     if status == 401:
@@ -34,6 +35,16 @@ def reply_head(status: int, keep_alive: bool, is_http_1_0: bool, now: int) -> by
     if is_http_1_0 or not keep_alive:
         lines.append("Connection: keep-alive" if keep_alive else "Connection: close")
     return "\r\n".join([*lines, "", ""]).encode()
+
+
+class Document(list[bytes]):
+    """A reply's lines, with a type of their own or more headers, each of which ends in CRLF."""
+
+    content_type = PLAIN_TEXT
+    headers = b""
+
+    def amend(self, head: bytes) -> bytes:
+        return head.replace(PLAIN_TEXT, self.content_type)[:-2] + self.headers + b"\r\n"
 
 
 class LongBody:

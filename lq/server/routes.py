@@ -2,32 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable
-from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from common.cli import durations, exits
 from common.cli.options import whole_number
+from lq.server import work_routes
 from lq.server.http import Head, HttpError
-from lq.server.query import Query
-from lq.stores.base import Lease, Lines, Outcome, Store, Take, Wait
+from lq.server.query import MOST, Query
+from lq.server.route import Route
+from lq.stores.base import Lease, Lines, Outcome, Placement, Store, Take, Wait
 
-# Called with the body's lines or None if there is no body, the wait, and a new lease's holder.
-Action = Callable[[Lines | None, Wait | None, bytes], Outcome]
-
-_MOST = 2**31 - 1
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-
-
-class Route(NamedTuple):
-    """The store operation for a request. Requests with the same headers share one route."""
-
-    action: Action
-    # How many seconds it may wait for a line.
-    wait: float = 0
-    grants_lease: bool = False
-    # Whether the body's lines stay in the store.
-    adds: bool = False
 
 
 def queue_name(name: bytes) -> bytes:
@@ -47,6 +32,8 @@ def find(store: Store, head: Head) -> Route:
     route = _route(store, head, names, query)
     if head.method == b"DELETE":
         query.refuse(("line", "lines", "n"), "send the lines to delete as the body")
+    if len(names) == 2 and names[1] in (b"add", b"json", b"work", b"settle"):
+        query.refuse_all()
     query.refuse_the_rest()
     return route
 
@@ -58,7 +45,16 @@ def _route(store: Store, head: Head, names: list[bytes], query: Query) -> Route:
         case (b"DELETE",):
             return _clear(store, head)
         case b"GET" | b"HEAD", name:
-            return Route(lambda lines, _wait, _holder: store.lines(name, lines))
+            most = query.count()
+            return Route(lambda lines, _wait, _holder: store.lines(name, lines, most))
+        case b"GET" | b"HEAD", name, b"json":
+            return work_routes.listing(store, name, query)
+        case b"POST", name, b"add":
+            return _add(store, name, query)
+        case b"POST", name, b"work":
+            return work_routes.work(store, name, query)
+        case b"POST", name, b"settle":
+            return work_routes.settle(store, name, query)
         case b"POST", name:
             return Route(lambda lines, _wait, _holder: store.add(name, lines or []), adds=True)
         case b"PUT", name:
@@ -66,11 +62,11 @@ def _route(store: Store, head: Head, names: list[bytes], query: Query) -> Route:
         case b"DELETE", name:
             return _remove(store, head, name, query)
         case b"POST", name, b"shift":
-            shift = Take(name, most=_count(query))
-            return Route(lambda _lines, wait, _holder: store.take(shift, wait), _wait(query))
+            shift = Take(name, most=query.count())
+            return Route(lambda _lines, wait, _holder: store.take(shift, wait), query.wait())
         case b"POST", source, b"to", target:
-            move = Take(source, target, _count(query), _lease(query), holder=_holder(query))
-            return _move(store, head, move, _wait(query))
+            move = Take(source, target, query.count(), _lease(query), holder=query.holder())
+            return _move(store, head, move, query.wait())
         case b"POST", name, b"touch":
             return _touch(store, name, query)
     raise HttpError(404)
@@ -90,6 +86,14 @@ def _clear(store: Store, head: Head) -> Route:
     return Route(clear)
 
 
+def _add(store: Store, name: bytes, query: Query) -> Route:
+    delay = query.get("delay", durations.parse) or 0
+    placement = Placement(query.flag("first"), delay, query.flag("new"))
+    if placement.first and delay:
+        raise HttpError(400, "first and delay are mutually exclusive")
+    return Route(lambda lines, *_: store.add(name, lines or [], placement), adds=True)
+
+
 def _replace(store: Store, head: Head, name: bytes) -> Route:
     if b"content-range" in head.headers:
         raise HttpError(400, "a PUT replaces the whole queue, so it takes no Content-Range")
@@ -97,7 +101,7 @@ def _replace(store: Store, head: Head, name: bytes) -> Route:
 
 
 def _remove(store: Store, head: Head, name: bytes, query: Query) -> Route:
-    holder = _holder(query)
+    holder = query.holder()
     absent: Lines | None = [] if _means_to_send_lines(head) else None
     return Route(lambda lines, *_: store.remove(name, absent if lines is None else lines, holder))
 
@@ -110,15 +114,13 @@ def _move(store: Store, head: Head, move: Take, seconds: float) -> Route:
 
     def act(lines: Lines | None, wait: Wait | None, holder: bytes) -> Outcome:
         take = unnamed if lines is None else move._replace(among=lines)
-        if take.lease:
-            take = take._replace(lease=take.lease._replace(holder=holder))
-        return store.take(take, wait)
+        return store.take(take.granted_to(holder), wait)
 
     return Route(act, seconds, grants_lease=move.lease is not None)
 
 
 def _touch(store: Store, name: bytes, query: Query) -> Route:
-    seconds, holder = query.get("lease", durations.parse_positive), _holder(query)
+    seconds, holder = query.get("lease", durations.parse_positive), query.holder()
     if seconds is None:
         raise HttpError(400, "touch needs ?lease=DUR")
     return Route(lambda lines, *_: store.touch(name, lines or [], seconds, holder))
@@ -128,29 +130,9 @@ def new_holder() -> bytes:
     return os.urandom(12).hex().encode()
 
 
-def _holder(query: Query) -> bytes | None:
-    return query.get("holder", _parse_holder)
-
-
-def _parse_holder(text: str) -> bytes:
-    # A token that was cut out of the headers by hand may keep its blank and its CR.
-    if not re.fullmatch(r"[-.~\w]+", token := text.strip(), re.ASCII):
-        raise ValueError("expected the LQ-Holder header of the reply that granted the lease")
-    return token.encode()
-
-
-def _count(query: Query) -> int | None:
-    count = query.get("n", whole_number(1))
-    return count and min(count, _MOST)
-
-
-def _wait(query: Query) -> float:
-    return query.get("wait", durations.parse) or 0
-
-
 def _lease(query: Query) -> Lease | None:
     seconds = query.get("lease", durations.parse_positive)
-    tries = query.get("tries", whole_number(1, _MOST))
+    tries = query.get("tries", whole_number(1, MOST))
     dead = query.get("dead", os.fsencode)
     if (tries or dead is not None) and not (seconds and tries and dead):
         raise HttpError(400, "tries and dead go together, and with a lease")

@@ -8,6 +8,7 @@ from lq.server.budget import Budget
 from lq.server.guards import Guards
 from lq.server.http import Head, HttpError
 from lq.server.replies import Spare
+from lq.server.route import Route
 from lq.stores.base import Store
 
 READ_SIZE = 64 * 1024
@@ -29,7 +30,7 @@ class Service:
         self.buffer = memoryview(bytearray(READ_SIZE))
 
         @lru_cache(maxsize=256)
-        def admit(head: Head) -> routes.Route:
+        def admit(head: Head) -> Route:
             """Check a request's headers and return its route, or raise HttpError."""
             guards.check(head)
             route = routes.find(store, head)
@@ -49,6 +50,3 @@ def _check_headers(head: Head) -> None:
     get = head.headers.get
     if get(b"content-encoding", b"").lower() not in (b"", b"identity"):
         raise HttpError(415, "send the lines uncompressed, with no Content-Encoding")
-    is_unmet = get(b"if-match", b"*") != b"*" or get(b"if-none-match") == b"*"
-    if is_unmet and head.method not in (b"GET", b"HEAD"):
-        raise HttpError(412, "the condition is false: every queue exists, and none has an ETag")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from lq.server.body import Body
 from lq.server.http import Head, HttpError
-from lq.server.routes import Route
+from lq.server.route import Route
 from lq.server.service import Service
 from lq.stores.base import Lines
 

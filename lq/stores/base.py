@@ -76,6 +76,10 @@ class Take(NamedTuple):
     # Return each line behind its report and a tab.
     with_reports: bool = False
 
+    def granted_to(self, holder: bytes) -> "Take":
+        """The same request, with its lease, if any, in that holder's name."""
+        return self._replace(lease=self.lease._replace(holder=holder)) if self.lease else self
+
 
 class Wait(NamedTuple):
     """Lets a take wait for a line when there is none, and tells it when to give up."""

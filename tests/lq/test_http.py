@@ -277,8 +277,6 @@ def test_a_change_that_we_would_misread_is_refused(server):
         assert_refusal(server.ask("DELETE", target), 400, target.split("?")[1].split("=")[0])
     for name, value, status, cause in [
         ("Content-Range", "bytes 5-5/6", 400, "Content-Range"),
-        ("If-Match", '"a"', 412, "condition"),
-        ("If-None-Match", "*", 412, "condition"),
     ]:
         assert_refusal(server.ask("PUT", "/q", b"a", {name: value}), status, cause)
     assert_unchanged(server)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from common.cli import exits
-from lq.client.remote import Remote
+from lq.client.connection import locate
 from tests.support.helpers import (
     assert_complaint,
     await_file,
@@ -54,13 +54,19 @@ def pid_of(line):
     return int(Path(f"{line}.pid").read_text())
 
 
+def assert_one_failure(result, cause):
+    complaint, closing = result.stderr.splitlines()
+    assert (result.returncode, cause in complaint, "1 line failed" in closing) == (0, True, True)
+
+
 def runs():
     return sorted(Path("runs").read_text().split())
 
 
 def test_the_status_sends_a_line_to_done_or_failed(server):
     server.ok("POST", "/q", b"true\nexit 3\nkill -9 $$\ncat\nexit 126")
-    assert outcome(drain(server, "sh", "-c", input="not for commands")) == (0, "", "")
+    closing = f"lq: 3 lines failed; see: lq list --long {server.url}/q.failed\n"
+    assert outcome(drain(server, "sh", "-c", input="not for commands")) == (0, "", closing)
     assert contents(server) == {
         "q.done": [b"true", b"cat"],
         "q.failed": [b"exit 3", b"kill -9 $$", b"exit 126"],
@@ -94,13 +100,13 @@ def test_a_line_too_long_for_exec_fails_alone(server):
     long = b"x" * 1024 * 1024
     server.ok("POST", "/q", text([long, b"short"]))
     result = drain(server, "echo")
-    assert_complaint(result, "lq", "too long", status=0)
+    assert_one_failure(result, "too long")
     assert contents(server) == {"q.done": [b"short"], "q.failed": [long]}
 
 
 def test_a_line_that_names_no_program_fails_alone(server):
     server.ok("POST", "/q", b"no-such-command\ntrue")
-    assert_complaint(drain(server, "{}"), "lq", "not found", status=0)
+    assert_one_failure(drain(server, "{}"), "not found")
     assert contents(server) == {"q.done": [b"true"], "q.failed": [b"no-such-command"]}
 
 
@@ -352,4 +358,4 @@ def test_ctrl_z_stops_every_command_and_fg_resumes_them(server, bash):
 @pytest.mark.parametrize("url", ["8080/q", "http:/localhost:8080/q"])
 def test_a_slip_in_the_url_is_not_taken_for_a_host(url):
     with pytest.raises(exits.Failure, match="invalid URL"):
-        Remote(url, b"")
+        locate(url, b"")

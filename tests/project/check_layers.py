@@ -27,7 +27,7 @@ exhaustive = true
 name = "The layers of lq"
 type = "layers"
 containers = ["lq"]
-layers = ["main", "client | server", "stores"]
+layers = ["main", "client | server", "stores | tokens"]
 
 [[tool.importlinter.contracts]]
 name = "No circle of imports"

@@ -1,0 +1,159 @@
+"""The one HTTP client: finding a server from what the user typed, and asking it."""
+
+import http.client
+import os
+import re
+import select
+import socket
+import ssl
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
+
+from common.cli import exits
+
+# How long a server has to answer, beyond any wait that we asked for.
+ANSWER_TIMEOUT = 10.0
+_EXPECTED = "expected one like http://127.0.0.1:8080/QUEUE"
+_HINTS = {401: " (set LQ_TOKEN)", 404: " (the URL must end at the queue's name)"}
+
+
+class Unreachable(exits.Failure):
+    """Worth trying again: the server is down, restarting, full, or cannot reach its store."""
+
+
+class NoSuchRoute(exits.Failure):
+    """The server answered 404: it is older than we are, or the URL is wrong."""
+
+
+class Reply(NamedTuple):
+    body: bytes
+    headers: http.client.HTTPMessage
+
+    @property
+    def lines(self) -> list[bytes]:
+        return self.body.split(b"\n")[:-1]
+
+
+def locate(typed: str, token: bytes, needs_queue: bool = True) -> tuple["Server", bytes]:
+    """The server and the queue that `URL/QUEUE` names, or a bare `QUEUE` with $LQ_URL."""
+    typed, default = typed.strip(), os.environ.get("LQ_URL", "").strip()
+    if "/" in typed or re.search(r":\d+$", typed):
+        server = Server(typed, token)
+        name = server.take_queue_name()
+    elif default:
+        server, name = Server(default, token, "LQ_URL"), os.fsencode(typed)
+    else:
+        raise exits.Failure(f"invalid URL: {_EXPECTED}, or set LQ_URL")
+    if needs_queue and not name:
+        raise exits.Failure(f"invalid URL: {_EXPECTED}")
+    return server, name
+
+
+class Server:
+    """Keeps its connections open between requests. Any thread may call."""
+
+    def __init__(self, url: str, token: bytes, source: str = "URL") -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            self._host, self._port = parts.hostname or "", parts.port
+            self._host.encode("idna")
+        except ValueError:
+            raise exits.Failure(f"invalid {source}: bad host or port") from None
+        is_http = parts.scheme in ("http", "https") and " " not in self._host
+        # A bare port would be read as an IPv4 address, and `http:/x` as a host named http.
+        is_slip = self._host.isdigit() or self._host in ("http", "https")
+        if not (is_http and self._host) or parts.query or is_slip:
+            raise exits.Failure(f"invalid {source}: {_EXPECTED}")
+        self.address = parts.netloc.rpartition("@")[2]
+        self._base = quote(os.fsencode(parts.path.rstrip("/")), safe="/%")
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        token = unquote_to_bytes(os.fsencode(parts.password or "")) or token
+        self._headers = {"Authorization": b"Bearer " + token} if token else {}
+        self._idle: list[http.client.HTTPConnection] = []
+
+    def take_queue_name(self) -> bytes:
+        """Remove the last segment from our URL, and return it."""
+        self._base, _, name = self._base.rpartition("/")
+        return unquote_to_bytes(name)
+
+    def url_of(self, queue: bytes) -> str:
+        """For a message, so without the password."""
+        return f"http{'s' if self._tls else ''}://{self.address}{self._base}/{quote(queue, '')}"
+
+    def sizes(self) -> dict[bytes, int]:
+        """How many lines each queue has."""
+        rows = (line.rpartition(b" ") for line in self.request("GET", []).lines)
+        try:
+            return {name: int(count) for name, _, count in rows}
+        except ValueError:
+            raise exits.Failure(f"{self.address} does not answer as lq does") from None
+
+    def request(
+        self,
+        method: str,
+        path: list[bytes],
+        query: Mapping[str, object] | None = None,
+        lines: list[bytes] | None = None,
+        *,
+        timeout: float = ANSWER_TIMEOUT,
+        on_sent: Callable[[socket.socket], None] | None = None,
+    ) -> Reply:
+        """Raises Unreachable, NoSuchRoute or Failure unless the reply is 200."""
+        target = f"{self._base}/{'/'.join(quote(segment, '') for segment in path)}"
+        target += f"?{urlencode(query)}" if query else ""
+        # The server strips a leading BOM and one CR from each line. Start with a blank line and end
+        # each with CRLF, so that a line's own BOM or CR survives.
+        body = None if lines is None else b"\r\n".join([b"", *lines, b""])
+        connection = self._connection(timeout)
+        try:
+            connection.request(method, target, body, self._headers)
+            if on_sent:
+                on_sent(connection.sock)
+            response = connection.getresponse()
+            text = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            connection.close()
+            raise self._explain(error) from None
+        self._idle.append(connection)
+        is_lq = response.headers.get_content_type() in ("text/plain", "application/json")
+        if response.status == 200 and is_lq:
+            return Reply(text, response.headers)
+        cause = f"{response.status} {os.fsdecode(text[:200]).strip() or response.reason}"
+        if response.status >= 500 or response.status in (408, 429):
+            raise Unreachable(f"cannot reach {self.address}: {cause}")
+        kind = NoSuchRoute if response.status == 404 else exits.Failure
+        raise kind(f"{self.address} answered {cause}{_HINTS.get(response.status, '')}")
+
+    def _explain(self, error: Exception) -> exits.Failure:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            cause = f"{error.verify_message} (SSL_CERT_FILE names a certificate to trust)"
+            return exits.Failure(f"cannot trust {self.address}: {cause}")
+        if getattr(error, "reason", None) == "WRONG_VERSION_NUMBER":
+            return exits.Failure(f"{self.address} does not speak TLS; try http://")
+        return Unreachable(
+            f"cannot reach {self.address}: {getattr(error, 'strerror', '') or error}"
+        )
+
+    def _connection(self, timeout: float) -> http.client.HTTPConnection:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            if self._tls:
+                connection = http.client.HTTPSConnection(
+                    self._host, self._port or 443, context=self._tls
+                )
+            else:
+                connection = http.client.HTTPConnection(self._host, self._port or 80)
+        connection.timeout = timeout
+        if connection.sock and _has_hung_up(connection.sock):
+            connection.close()  # It connects again when it is used.
+        elif connection.sock:
+            connection.sock.settimeout(timeout)
+        return connection
+
+
+def _has_hung_up(idle: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(idle, select.POLLIN)
+    return bool(poller.poll(0))

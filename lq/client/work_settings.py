@@ -1,0 +1,52 @@
+"""What the options of lq work ask for."""
+
+import os
+import random
+
+from common.cli import durations, exits
+from common.cli.options import Arguments, whole_number
+from common.process import executable
+
+_MOST = 2**31 - 2
+_JITTER = 0.2
+
+
+class Settings:
+    def __init__(self, arguments: Arguments) -> None:
+        if not arguments.operands:
+            raise exits.Failure("no queue given (see lq work --help)")
+        self.queue = arguments.operands[0]
+        self.command = arguments.command(after=1)
+        self.jobs = arguments.get("--jobs", whole_number(1), 1)
+        self.drain = arguments.has("--drain")
+        self.status = arguments.has("--status")
+        self.retries = arguments.get("--retries", whole_number(0, _MOST), 0)
+        self.retry_delay = arguments.get("--retry-delay", durations.parse, 10.0)
+        self.halt_after = arguments.get("--halt-after", whole_number(1), None)
+        self.grace = arguments.get("--grace", durations.parse, 0.0)
+        self.lease = max(arguments.get("--lease", durations.parse_positive, 30.0), 0.001)
+        self.tries = arguments.get("--tries", whole_number(1, _MOST + 1), 0)
+        self.line_names_program = "{}" in self.command[0]
+        if arguments.has("--retry-delay") and not arguments.has("--retries"):
+            raise exits.Failure("--retry-delay needs --retries")
+
+    def check_command(self) -> None:
+        """Raise CannotStart now if the command would fail for every line."""
+        program = self.command[0]
+        # A quoted command line names no program, and one given to sh could be subverted.
+        if " " in program.strip() and not (os.path.isabs(program) or os.path.exists(program)):
+            cure = "no shell is involved: use sh -c '... \"$1\"' sh {}"
+            message = f"command not found: '{program}' ({cure})"
+            raise executable.CannotStart(message, exits.NOT_FOUND)
+        if not self.line_names_program:
+            executable.find(program)
+
+    def command_for(self, line: bytes) -> list[str]:
+        text = os.fsdecode(line)
+        if any("{}" in word for word in self.command):
+            return [word.replace("{}", text) for word in self.command]
+        return [*self.command, text]
+
+    def delay_after(self, attempt: int) -> float:
+        doubled = self.retry_delay * 2.0 ** min(attempt - 1, 64)
+        return min(doubled * random.uniform(1, 1 + _JITTER), durations.LONGEST)

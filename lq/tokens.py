@@ -1,0 +1,31 @@
+"""The token that a server requires and a client sends."""
+
+import os
+import re
+from codecs import BOM_UTF8
+
+from common.cli import exits
+from common.cli.options import Arguments, Option
+from common.cli.sizes import MIB
+
+OPTION = Option("--token-file", "FILE")
+
+
+def read(arguments: Arguments) -> bytes:
+    path = arguments.text("--token-file")
+    if not arguments.has("--token-file"):
+        source, text = "LQ_TOKEN", os.environb.get(b"LQ_TOKEN", b"")
+        if not text:
+            return b""
+    else:
+        try:
+            with open(path, "rb") as file:
+                source, text = f"--token-file '{path}'", file.read(MIB)
+        except OSError as error:
+            raise exits.cannot("read --token-file", path, error) from None
+    token = text.removeprefix(BOM_UTF8).strip()
+    if not re.fullmatch(rb"[^\x00-\x1f\x7f]+", token):
+        raise exits.Failure(
+            f"invalid {source}: a token is one line of text, in UTF-8 and not empty"
+        )
+    return token
