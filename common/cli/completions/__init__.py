@@ -7,7 +7,8 @@ Each shell reads the line as common.options does, guided by two kinds of call:
 
 TAKES is `flag`, `mode OPERANDS` for a flag that changes the operands, or what the value is:
 `files`, `directories`, `variables`, `commands`, `words WORD...` or, with commas, `list WORD...`.
-OPERANDS is `command`, `jobs`, `queue` (one word, and then a command), `subcommand` or `nothing`.
+OPERANDS is `command`, `jobs`, `queue` (one word, and then a command), `words` (none to offer),
+`nothing` or `subcommand`. A subcommand is a COMMAND of two words, and is offered after the first.
 """
 
 import shlex

@@ -92,6 +92,14 @@ _runutils_jobs() {
     _runutils_offer -W "$ids"
 }
 
+_runutils_subcommands() {
+    local name names=''
+    for name in "${!_runutils_operands[@]}"; do
+        [[ $name != "$tool "* ]] || names+=" ${name#* }"
+    done
+    _runutils_offer -W "$names"
+}
+
 # Complete as if the line began at word $1.
 _runutils_wrapped() {
     local name=${words[$1]} skipped=${indexes[$1]} offset=${offsets[$1]} spec
@@ -182,7 +190,7 @@ _runutils() {
         case $operands in
             command) _runutils_wrapped "$last" ;;
             jobs) _runutils_jobs ;;
-            subcommand) ((last > 1)) || _runutils_offer -W work ;;
+            subcommand) ((last > 1)) || _runutils_subcommands ;;
         esac
     fi
     return 0

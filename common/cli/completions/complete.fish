@@ -125,6 +125,6 @@ function _runutils -a tool
     else if test $operands = jobs
         _runutils_jobs $directory
     else if test $operands = subcommand -a -n "$is_first"
-        echo work
+        string replace -f -- "$tool " '' (string match -- "$tool *" $_runutils_commands) ''
     end
 end

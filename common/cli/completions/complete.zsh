@@ -59,6 +59,11 @@ _runutils_jobs() {
     _wanted jobs expl 'job id' compadd -a ids
 }
 
+_runutils_subcommands() {
+    local -a names=(${(M)${(k)_runutils_operands}:#$tool *}) expl
+    _wanted commands expl subcommand compadd -- ${names#* }
+}
+
 # Complete as if the line began at word $1.
 _runutils_wrapped() {
     shift $(( $1 - 1 )) words
@@ -107,7 +112,7 @@ _runutils() {
         case $operands in
             command) _runutils_wrapped $CURRENT ;;
             jobs) _runutils_jobs ;;
-            subcommand) (( CURRENT == 2 )) && _wanted commands expl subcommand compadd work ;;
+            subcommand) (( CURRENT == 2 )) && _runutils_subcommands ;;
             *) return 1 ;;
         esac
     fi
