@@ -294,6 +294,7 @@ class Connection(asyncio.BufferedProtocol):
     def _frame(self, status: int, body: bytes, size: int, result: Result = 0) -> bytes:
         """Put the status line and the headers before a body, whose whole size is `size`."""
         head = self._head
+        self._service.monitor.replies[status] += 1
         is_http_1_0 = head is not None and head.is_http_1_0
         start = reply_head(status, self._keeps_alive(), is_http_1_0, int(time())) % size
         if self._holder:

@@ -14,12 +14,12 @@ class Guards:
         self._own_names = ("localhost", bound_name.lower())
         self.on_loopback = True
 
-    def check(self, head: Head) -> None:
+    def check(self, head: Head, is_public: bool = False) -> None:
         host, origin = head.host, head.headers.get(b"origin")
         if origin is not None and origin.lower() not in (b"http://" + host, b"https://" + host):
             raise HttpError(403, "refused: a foreign Origin, as from a web page")
         if self._token:
-            if not hmac.compare_digest(_offered_token(head), self._token):
+            if not is_public and not hmac.compare_digest(_offered_token(head), self._token):
                 raise HttpError(
                     401, "a token is required, as a bearer token or basic-auth password"
                 )

@@ -1,4 +1,4 @@
-"""Finds out how much memory the machine, its cgroups and the rlimits allow this process."""
+"""Finds out how much memory the machine, its cgroups and the rlimits allow us, and what we use."""
 
 import os
 import resource
@@ -19,6 +19,14 @@ def default_max_memory() -> int:
     # No limit is -1 or a huge number, depending on the system.
     allowed = min(size for size in (physical, *rlimits, *cgroup_limits(Path("/"))) if size > 0)
     return max((allowed - _OWN_USE) * 7 // 10, allowed // 8)
+
+
+def resident_memory() -> int | None:
+    """The bytes that this process has in RAM. Only Linux tells; POSIX knows only the peak."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
+    except OSError:
+        return None
 
 
 def cgroup_limits(root: Path) -> Iterator[int]:

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from lq.server import routes
+from lq.server import monitoring, routes
 from lq.server.body import Limits
 from lq.server.budget import Budget
 from lq.server.guards import Guards
@@ -21,6 +21,7 @@ class Service:
         self, store: Store, guards: Guards, limits: Limits, timeout: float, max_memory: int
     ) -> None:
         self.budget = Budget(store, max_memory, limits.line)
+        self.monitor = monitoring.Monitor(store, max_memory)
         self.spare = Spare()
         self.limits = limits
         self.timeout = timeout
@@ -32,9 +33,12 @@ class Service:
         @lru_cache(maxsize=256)
         def admit(head: Head) -> Route:
             """Check a request's headers and return its route, or raise HttpError."""
-            guards.check(head)
-            route = routes.find(store, head)
+            guards.check(head, monitoring.is_public(head))
+            route = self.monitor.find(head) or routes.find(store, head)
             limits.check_body(head.length or 0)
+            if monitoring.is_public(head) and head.length != 0:
+                # It would take memory that is meant for clients with a token.
+                raise HttpError(400, "a health check takes no body")
             _check_headers(head)
             return route
 

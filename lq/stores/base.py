@@ -90,6 +90,18 @@ class Wait(NamedTuple):
     is_present: Callable[[], bool]
 
 
+class Statistics(NamedTuple):
+    """What a store reports for monitoring."""
+
+    sizes: dict[bytes, int]
+    # The lines that have a lease, outside the queues of delayed lines.
+    leases: int
+    # The leases that have run out since this server started.
+    expiries: int
+    # This server's clients that wait for a line.
+    waiters: int
+
+
 class Store(ABC):
     # How many copies of the text of added lines may be in memory until the operation is done.
     copies_in_flight = 1
@@ -103,6 +115,13 @@ class Store(ABC):
     def memory_used(self) -> int:
         """About how many bytes of this process's memory the queues take."""
         return 0
+
+    async def check(self) -> None:  # noqa: B027
+        """Raise Unavailable if the store cannot take changes now."""
+
+    @abstractmethod
+    async def statistics(self) -> Statistics:
+        """Count the lines, leases, expiries and waiters."""
 
     @abstractmethod
     def sizes(self) -> Outcome:

@@ -167,6 +167,15 @@ class DataFile:
             self._roll_back(error)
             raise
 
+    def probe(self) -> None:
+        """Write and sync one page, changing nothing, or raise sqlite3.Error."""
+        try:
+            self._database.execute(f"PRAGMA user_version = {FORMAT}")
+        except sqlite3.Error:
+            # On a full disk, this may make room for the next attempt.
+            self._empty_wal()
+            raise
+
     def has_saved(self, log: Log) -> bool:
         return self._saved is log
 

@@ -9,12 +9,16 @@ import sqlite3
 from asyncio import Future
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from common.cli import exits
 from lq.stores.base import Lines, Outcome, Result, Take, Unavailable, Wait
 from lq.stores.datafile import DataFile, Unsure
 from lq.stores.memory import Arguments, MemoryStore, Operation, abort, insist
+
+# Health checks need no token, so those of a healthy file share one write for this many seconds.
+_PROBE_INTERVAL = 1.0
 
 
 class DurableStore(MemoryStore):
@@ -27,6 +31,7 @@ class DurableStore(MemoryStore):
         self._current: tuple[Future[Result], tuple[Any, Operation, Arguments]] | None = None
         self._is_commit_due = False
         self._last_fault = ""
+        self._next_probe = 0.0
 
     async def open(self) -> None:
         self._data_file.load(self.queues)
@@ -36,6 +41,23 @@ class DurableStore(MemoryStore):
         self._commit()
         await super().close()
         self._data_file.close()
+
+    async def check(self) -> None:
+        if self._last_fault or monotonic() >= self._next_probe:
+            try:
+                self._data_file.probe()
+            except sqlite3.Error as error:
+                raise Unavailable(self._report(error)) from None
+            self._last_fault, self._next_probe = "", monotonic() + _PROBE_INTERVAL
+
+    def _report(self, error: Exception) -> str:
+        """Describe a failed write, and log it unless the last one failed in the same way."""
+        cause = error if isinstance(error, sqlite3.Error) else repr(error)
+        fault = f"cannot write the data file: {cause}"
+        if fault != self._last_fault:
+            exits.say(f"{fault}: '{self._data_file.path}'")
+        self._last_fault = fault
+        return fault
 
     def answer(self, result: Outcome, operation: Operation, arguments: Arguments) -> Outcome:
         # Reads wait too, or they could report a change that is then undone.
@@ -92,11 +114,7 @@ class DurableStore(MemoryStore):
             pending, self._pending = self._pending, {}
             insist(self.undo, 0)
             self.back_off()
-            cause = error if isinstance(error, sqlite3.Error) else repr(error)
-            fault = f"cannot write the data file: {cause}"
-            if fault != self._last_fault:
-                exits.say(f"{fault}: '{self._data_file.path}'")
-            self._last_fault = fault
+            fault = self._report(error)
             is_shared = sum(entry[1] != self._wait_again for entry in pending.values()) > 1
             for future, (_, operation, arguments) in pending.items():
                 if is_shared:

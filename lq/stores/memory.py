@@ -9,7 +9,17 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from common.cli import exits
-from lq.stores.base import AT_THE_END, Lines, Outcome, Placement, Result, Store, Take, Wait
+from lq.stores.base import (
+    AT_THE_END,
+    Lines,
+    Outcome,
+    Placement,
+    Result,
+    Statistics,
+    Store,
+    Take,
+    Wait,
+)
 from lq.stores.queues import Queues, now
 
 # After this many expiries in a row, the event loop gets a turn to serve clients.
@@ -49,6 +59,7 @@ class MemoryStore(Store):
         self._expiry_timer: asyncio.TimerHandle | None = None
         self._expiry_due = 0.0
         self._no_expiry_before = 0.0
+        self._expiries = 0
 
     async def close(self) -> None:
         if self._expiry_timer:
@@ -56,6 +67,11 @@ class MemoryStore(Store):
 
     def memory_used(self) -> int:
         return self.queues.memory_used()
+
+    async def statistics(self) -> Statistics:
+        sizes = {name: len(queue.positions) for name, queue in self.queues.by_name.items()}
+        waiters = sum(map(len, self._waiters.values()))
+        return Statistics(sizes, self.queues.count_leases(), self._expiries, waiters)
 
     def sizes(self) -> Outcome:
         return self.run(self.queues.sizes)
@@ -210,16 +226,24 @@ class MemoryStore(Store):
 
     def _run_unasked(self, operation: Operation) -> None:
         if isinstance(outcome := self.run(operation), Future):
-            # Nobody awaits it, and a failed commit is reported where it fails.
-            outcome.add_done_callback(Future.exception)
+            outcome.add_done_callback(self._count_expiries)
+        elif isinstance(outcome, int):
+            self._expiries += outcome
+
+    def _count_expiries(self, outcome: Future[Result]) -> None:
+        # A failed commit is reported where it fails, and its expiries are undone.
+        if not outcome.exception() and isinstance(count := outcome.result(), int):
+            self._expiries += count
 
     def _expire(self) -> int:
-        time = now()
-        for count in range(_EXPIRIES_AT_ONCE):
+        """End overdue leases and delays, and return how many were leases."""
+        time, leases = now(), 0
+        for _ in range(_EXPIRIES_AT_ONCE):
             if not (due := self.queues.first_due(time)):
-                return count
+                break
             queue, line = due
-            event = "lease expired" if queue.is_leased(line) else "delay ended"
+            leases += (is_leased := queue.is_leased(line))
+            event = "lease expired" if is_leased else "delay ended"
             name = self.queues.expire(queue, line)
             exits.log(f"{event}; moved to {os.fsdecode(name)}: {os.fsdecode(line)}")
-        return _EXPIRIES_AT_ONCE
+        return leases

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from functools import partial
 from itertools import filterfalse, islice
+from operator import attrgetter, countOf
 
 from lq.stores.base import DELAYED, DONE, FAILED, RUNNING, Lines, Placement, Take, size_lines
 from lq.stores.changes import LoggedQueues
@@ -60,6 +61,13 @@ class Queues(LoggedQueues):
 
     def sizes(self) -> Lines:
         return size_lines({name: len(queue.positions) for name, queue in self.by_name.items()})
+
+    def count_leases(self) -> int:
+        return sum(
+            len(queue.marks) - countOf(map(attrgetter("holder"), queue.marks.values()), None)
+            for name, queue in self.by_name.items()
+            if not name.endswith(DELAYED)
+        )
 
     def clear(self) -> int:
         return sum(map(self.drop, list(self.by_name)))

@@ -154,13 +154,17 @@ end
 
 -- Ends overdue leases and delays. Every operation runs this first, so it depends on no one server.
 local function expire()
+  local expired = 0
   for _, member in ipairs(call("ZRANGEBYSCORE", leases, 0, now, "LIMIT", 0, EXPIRIES_AT_ONCE)) do
     local name, line = string.match(member, "^([^\n]*)\n(.*)$")
     local state = states_in(name)(line)
     write("ZREM", leases, member)
     if state.source then end_lease_or_delay(name, line, state) end
     commit()
+    if state.holder then expired = expired + 1 end
   end
+  -- Each server keeps the count for its metrics.
+  if expired > 0 then redis.pcall("PUBLISH", key_of("wake", "all"), "expired " .. expired) end
 end
 
 -- Format 2 only adds to format 1, so the number is all that changes. It locks old servers out.

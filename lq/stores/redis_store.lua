@@ -71,6 +71,24 @@ function operations.sizes()
   return sizes
 end
 
+-- A write that does nothing, which Redis still refuses if it cannot save or lacks its replicas.
+function operations.check()
+  return call("ZREM", leases, "")
+end
+
+function operations.statistics()
+  local sizes, leased = operations.sizes(), 0
+  for _, size in ipairs(sizes) do
+    if string.sub(size[1], -#".delayed") ~= ".delayed" then
+      local state_of = states_in(size[1])
+      for _, line in ipairs(call("HKEYS", key_of("marks", size[1]))) do
+        if state_of(line).holder then leased = leased + 1 end
+      end
+    end
+  end
+  return {sizes, leased}
+end
+
 function operations.clear()
   local removed = 0
   for _, name in ipairs(call("SMEMBERS", names)) do removed = removed + drop(name) end

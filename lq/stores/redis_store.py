@@ -15,6 +15,7 @@ from lq.stores.base import (
     Outcome,
     Placement,
     Result,
+    Statistics,
     Store,
     Take,
     Unavailable,
@@ -77,6 +78,7 @@ class RedisStore(Store):
         self._subscribed = asyncio.Event()
         self._leases_changed = asyncio.Event()
         self._watches_leases = False
+        self._expiries = 0
         self._background: list[asyncio.Task[None]] = []
 
     async def open(self) -> None:
@@ -106,6 +108,13 @@ class RedisStore(Store):
             return _unpack(await reply)
 
         return asyncio.create_task(run())
+
+    async def check(self) -> None:
+        await self._client.call("check")
+
+    async def statistics(self) -> Statistics:
+        sizes, leases = await self._client.call("statistics")
+        return Statistics(dict(sizes), leases, self._expiries, len(self._waiters))
 
     def sizes(self) -> Outcome:
         reply = self._client.call("sizes")
@@ -182,6 +191,8 @@ class RedisStore(Store):
                 waiter.woken.set()
         elif message in self._waiters:
             self._waiters[message].woken.set()
+        elif message.startswith(b"expired ") and (number := message[8:]).isdigit():
+            self._expiries += int(number)
         if message in (None, b"lease"):
             self._leases_changed.set()
 

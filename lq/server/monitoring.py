@@ -1,0 +1,93 @@
+"""The routes for load balancers and Prometheus: GET /-/health and GET /-/metrics."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+from urllib.parse import quote_from_bytes
+
+from lq.server import machine
+from lq.server.http import Head, HttpError
+from lq.server.replies import Document
+from lq.server.route import Route
+from lq.stores.base import Lines, Result, Store, Unavailable
+
+HEALTH, METRICS = b"/-/health", b"/-/metrics"
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+class _Exposition(Document):
+    content_type = b"text/plain; version=0.0.4; charset=utf-8"
+
+
+class Monitor:
+    def __init__(self, store: Store, max_memory: int) -> None:
+        self._store = store
+        self._max_memory = max_memory
+        # How many replies have had each status.
+        self.replies: defaultdict[int, int] = defaultdict(int, {200: 0, 503: 0})
+
+    def find(self, head: Head) -> Route | None:
+        """Return the request's route if it is one of ours."""
+        path = _path_read(head)
+        if path == HEALTH:
+            return _route(self._health)
+        return _route(self._metrics) if path == METRICS else None
+
+    async def _health(self) -> Result:
+        try:
+            await self._store.check()
+        except Unavailable:
+            # Anyone may ask, and the cause may name the store's address or user.
+            raise HttpError(503, "the store is failing") from None
+        return [b"ok"]
+
+    async def _metrics(self) -> Result:
+        sizes, leases, expiries, waiters = await self._store.statistics()
+        by_queue = [(_queue_labels(name), size) for name, size in sorted(sizes.items())]
+        by_status = [(f'{{code="{code}"}}', count) for code, count in sorted(self.replies.items())]
+        used, limit = self._store.memory_used(), self._max_memory
+        lines = [
+            *_family("lq_lines", "Lines in each queue.", by_queue),
+            *_single("lq_leases", "Lines that have a lease.", leases),
+            *_single("lq_lease_expiries_total", "Leases that ran out.", expiries),
+            *_single("lq_waiters", "Requests that wait for a line.", waiters),
+            *_family("lq_requests_total", "Requests answered, by status.", by_status),
+            *_single("lq_memory_bytes", "Estimated memory of the queues.", used),
+            *_single("lq_memory_limit_bytes", "The value of --max-memory.", limit),
+        ]
+        if resident := machine.resident_memory():
+            lines += _single("process_resident_memory_bytes", "Resident memory.", resident)
+        return _Exposition(lines)
+
+
+def is_public(head: Head) -> bool:
+    """Whether the request needs no token."""
+    return _path_read(head) == HEALTH
+
+
+def _path_read(head: Head) -> bytes | None:
+    return head.path.partition(b"?")[0] if head.method in (b"GET", b"HEAD") else None
+
+
+def _route(answer: Callable[[], Coroutine[Any, Any, Result]]) -> Route:
+    return Route(lambda *_: asyncio.create_task(answer()))
+
+
+def _family(name: str, meaning: str, samples: Iterable[tuple[str, int]]) -> Lines:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    lines = [f"# HELP {name} {meaning}", f"# TYPE {name} {kind}"]
+    lines += (f"{name}{labels} {value}" for labels, value in samples)
+    return [line.encode() for line in lines]
+
+
+def _single(name: str, meaning: str, value: int) -> Lines:
+    return _family(name, meaning, [("", value)])
+
+
+def _queue_labels(name: bytes) -> str:
+    try:
+        return f'{{queue="{name.decode().translate(_ESCAPES)}"}}'
+    except UnicodeDecodeError:
+        # Labels must be UTF-8. The second keeps this apart from a queue that is really so named.
+        return f'{{queue="{quote_from_bytes(name)}",encoding="percent"}}'
