@@ -9,6 +9,7 @@ from common.cli.options import Arguments, Option, whole_number
 from common.cli.sizes import MIB
 from common.cli.tool import ROOT, Tool
 from lq import tokens
+from lq.client.commands import COMMANDS
 from lq.client.work import WORK
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ def serve(arguments: Arguments) -> int:
     return 0
 
 
-TOOL = Tool("lq", OPTIONS, serve, operands="subcommand", subcommands=[WORK])
+TOOL = Tool("lq", OPTIONS, serve, operands="subcommand", subcommands=[WORK, *COMMANDS])
 
 
 def main() -> None:

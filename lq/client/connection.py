@@ -22,6 +22,10 @@ class Unreachable(exits.Failure):
     """Worth trying again: the server is down, restarting, full, or cannot reach its store."""
 
 
+class Busy(Unreachable):
+    """The server answered, and asks us to come back later."""
+
+
 class NoSuchRoute(exits.Failure):
     """The server answered 404: it is older than we are, or the URL is wrong."""
 
@@ -121,7 +125,8 @@ class Server:
             return Reply(text, response.headers)
         cause = f"{response.status} {os.fsdecode(text[:200]).strip() or response.reason}"
         if response.status >= 500 or response.status in (408, 429):
-            raise Unreachable(f"cannot reach {self.address}: {cause}")
+            passing = Busy if response.status in (429, 503) else Unreachable
+            raise passing(f"cannot reach {self.address}: {cause}")
         kind = NoSuchRoute if response.status == 404 else exits.Failure
         raise kind(f"{self.address} answered {cause}{_HINTS.get(response.status, '')}")
 

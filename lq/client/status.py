@@ -1,0 +1,112 @@
+"""lq status."""
+
+import json
+import os
+import time
+from collections import deque
+from typing import NoReturn
+
+from common.cli import exits
+from common.cli.options import Arguments
+from common.streams import output
+from lq import tokens
+from lq.client import table
+from lq.client.asking import patiently
+from lq.client.connection import Server, locate
+from lq.client.remote import STATES, counts_of
+
+Counts = dict[str, int]
+Queues = dict[bytes, Counts]
+
+_HEADINGS = ("QUEUE", *map(str.upper, STATES))
+_INTERVAL = 1.0
+# The rate is that of the last so many readings.
+_READINGS = 60
+
+
+def run(arguments: Arguments) -> int:
+    if len(arguments.operands) > 1:
+        raise exits.Failure("expected at most one QUEUE (see --help)")
+    typed = arguments.operands[0] if arguments.operands else ""
+    server, name = locate(typed, tokens.read(arguments), needs_queue=False)
+    queues = _queues(server.sizes(), name)
+    if name and not any(queues[name].values()):
+        exits.say(f"no queue named '{os.fsdecode(name)}' at {server.address}")
+    if arguments.has("--watch"):
+        _watch(server, name, queues, arguments.has("--json"))
+    output.write(1, _as_json(queues) if arguments.has("--json") else _text(_table(queues)))
+    return 0
+
+
+def unfinished(counts: Counts) -> int:
+    return counts["waiting"] + counts["delayed"] + counts["running"]
+
+
+def _queues(sizes: dict[bytes, int], name: bytes) -> Queues:
+    names = [name] if name else sorted(set(map(_base_name, sizes)))
+    return {each: counts_of(each, sizes) for each in names}
+
+
+def _base_name(name: bytes) -> bytes:
+    base, dot, state = name.rpartition(b".")
+    return base if base and dot + state in STATES.values() else name
+
+
+def _as_json(queues: Queues) -> bytes:
+    objects = [{"queue": os.fsdecode(name), **counts} for name, counts in queues.items()]
+    return _text([json.dumps(objects)])
+
+
+def _text(lines: list[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _table(queues: Queues, past: tuple[float, Queues] | None = None) -> list[str]:
+    """`past` is an earlier reading and its age, for the rate and the time left."""
+    rows: list[tuple[object, ...]] = [(*_HEADINGS, *(("RATE", "LEFT") if past else ()))]
+    for name, counts in queues.items():
+        outlook = forecast(past[1].get(name, counts), counts, past[0]) if past else ()
+        rows.append((os.fsdecode(name), *counts.values(), *outlook))
+    return table.render(rows, text_columns=(0,))
+
+
+def forecast(before: Counts, now: Counts, seconds: float) -> tuple[str | None, str | None]:
+    """The rate at which lines have ended, and how long the rest will take at that rate."""
+    ended = now["done"] + now["failed"] - before["done"] - before["failed"]
+    # A line that was done before, or that is taken by a plain shift, only leaves.
+    ended = max(ended, unfinished(before) - unfinished(now))
+    if ended <= 0 or seconds <= 0:
+        return None, None
+    rate = ended / seconds
+    minutes, rest = divmod(round(unfinished(now) / rate), 60)
+    shown = f"{rate:.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/m"
+    return shown, f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def _watch(server: Server, name: bytes, queues: Queues, as_json: bool) -> NoReturn:
+    redraws = os.isatty(1) and os.environ.get("TERM") != "dumb" and not exits.is_verbose()
+    readings: deque[tuple[float, Queues]] = deque(maxlen=_READINGS)
+    drawn = 0
+    while True:
+        now = time.monotonic()
+        readings.append((now, queues))
+        lines = _table(queues, (now - readings[0][0], readings[0][1]))
+        if as_json:
+            output.write(1, _as_json(queues))
+        elif redraws:
+            drawn = _redraw(lines, drawn)
+        else:
+            output.write(1, _text([*lines, ""]))
+        time.sleep(_INTERVAL)
+        queues = _queues(patiently(server.sizes), name)
+
+
+def _redraw(lines: list[str], drawn: int) -> int:
+    """Write over the last `drawn` lines, and return how many there are now."""
+    # Lines that wrapped or scrolled away could not be written over, so wrapping is off meanwhile.
+    room = max((os.get_terminal_size(1).lines or 24) - 1, 2)
+    if len(lines) > room:
+        lines = [*lines[: room - 1], f"and {len(lines) - room + 1} more"]
+    back = b"\x1b[%dA" % drawn if drawn else b""
+    output.write(1, back + b"\r\x1b[J\x1b[?7l" + _text(lines) + b"\x1b[?7h")
+    return len(lines)

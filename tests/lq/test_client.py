@@ -1,0 +1,105 @@
+"""lq add, status, list, requeue and wait, against a real server."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from lq.client.status import forecast
+from tests.support.helpers import run, wait_until
+from tests.support.lq_queues import contents, numbers, text
+from tests.support.lq_server import Server
+
+pytest_plugins = ["tests.support.lq_stores"]
+
+
+def said(server, command, *words, queue="q", **options):
+    result = run("lq", command, f"{server.url}/{queue}", *words, **options)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def test_add_reads_lines_as_the_server_does(lq):
+    data = b"\xef\xbb\xbfa\r\n\n\xef\xbb\xbfb\r\r\n \na\nlast"
+    assert said(lq, "add", input=data.decode()) == "4\n"
+    lq.ok("POST", "/direct", data)
+    assert lq.ok("GET", "/q") == lq.ok("GET", "/direct")
+
+
+def test_first_keeps_the_order_across_requests(lq):
+    lq.ok("POST", "/q", b"old")
+    assert said(lq, "add", "--first", input=text(numbers(11_000)).decode()) == "11000\n"
+    assert contents(lq) == {"q": [*numbers(11_000), b"old"]}
+    assert said(lq, "list", "-n", "2") == "0\n1\n"
+
+
+def test_new_and_delay_show_in_status(lq):
+    lq.ok("POST", "/q.done", b"a")
+    assert said(lq, "add", "--new", "--delay", "1h", "a", "b") == "1\n"
+    assert json.loads(said(lq, "status", "--json", queue="")) == [
+        {"queue": "q", "waiting": 0, "delayed": 1, "running": 0, "done": 1, "failed": 0}
+    ]
+    assert said(lq, "status").splitlines()[1].split() == ["q", "0", "1", "0", "1", "0"]
+
+
+def test_add_sends_when_stdin_pauses_and_says_how_far_it_got(spawn):
+    server = Server(spawn)
+    adder = spawn("lq", "add", f"{server.url}/q", stdin=subprocess.PIPE)
+    os.write(adder.stdin.fileno(), b"a\nb")
+    wait_until(lambda: contents(server) == {"q": [b"a"]})
+    _, complaint = adder.communicate(b"\0\n")
+    assert adder.returncode == 125
+    assert b"NUL" in complaint
+    assert b"the first 1 of the lines got in" in complaint
+
+
+def test_a_failure_is_listed_and_requeued(lq):
+    said(lq, "add", "a\x1b[2J")
+    run("lq", "work", "--drain", f"{lq.url}/q", "--", "sh", "-c", "exit 7")
+    row = said(lq, "list", "--long", queue="q.failed").splitlines()[1].split()
+    assert (row[0], row[1], row[-1]) == ("7", "1", "a\\x1b[2J")
+    assert run("lq", "wait", f"{lq.url}/q").returncode == 1
+    assert said(lq, "requeue") == "1\n"
+    [entry] = json.loads(said(lq, "list", "--json"))
+    assert (entry["line"], entry["attempts"]) == ("a\x1b[2J", None)
+
+
+def test_requeue_moves_the_named_lines_or_all(lq):
+    lq.ok("POST", "/q.failed", text(numbers(6000)))
+    assert said(lq, "requeue", "") == "0\n"
+    assert said(lq, "requeue", "0", "1", "absent") == "2\n"
+    assert said(lq, "requeue", queue="q.failed") == "5998\n"
+    assert contents(lq) == {"q": numbers(6000)}
+
+
+def test_wait_blocks_while_a_line_runs(lq, spawn):
+    lq.ok("POST", "/q.running", b"a")
+    waiter = spawn("lq", "wait", "-v", f"{lq.url}/q")
+    assert waiter.stderr.readline() == b"lq: 1 left\n"
+    lq.ok("POST", "/q.running/to/q.done")
+    assert waiter.wait() == 0
+
+
+def test_status_notes_a_missing_queue_and_watches_it(spawn):
+    server = Server(spawn)
+    watcher = spawn("lq", "status", "--watch", f"{server.url}/q")
+    assert b"no queue named 'q'" in watcher.stderr.readline()
+    assert watcher.stdout.readline().split()[-2:] == [b"RATE", b"LEFT"]
+    server.ok("POST", "/q.done", b"a")
+    assert any(line.endswith(b"0:00:00\n") for line in watcher.stdout)
+
+
+def test_the_time_left_follows_from_the_rate():
+    before = {"waiting": 220, "delayed": 0, "running": 0, "done": 0, "failed": 0}
+    assert forecast(before, before | {"waiting": 200, "done": 20}, 10) == ("2.0/s", "0:01:40")
+    assert forecast(before, before, 10) == (None, None)
+
+
+@pytest.mark.parametrize("command", ["add", "status", "list", "requeue", "wait"])
+def test_a_refusal_is_one_line(spawn, tmp_path, command):
+    (tmp_path / "token").write_text("secret")
+    server = Server(spawn, "--token-file", "token")
+    refused = run("lq", command, f"{server.url}/q", input="")
+    assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (125, "", 1)
+    assert run("lq", command, "--token-file", "token", f"{server.url}/q", input="").returncode == 0
