@@ -96,6 +96,12 @@ retry nqtail -q --dir nook ,|{NAMED[1:]}
 nqtail --dir 'my queue' ,|{INHERITED[1:]}
 nqtail --dir missing ,|
 lq wo|rk
+lq ad|d
+lq req|ueue
+lq add wo|
+lq add todo not|
+lq add todo a b --fir|st
+lq list -n 3 todo.failed --lo|ng
 lq 8080 --tls-c|ert
 lq work --dra|in
 lq work localhost:8080/todo --dra|in

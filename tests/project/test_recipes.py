@@ -303,20 +303,33 @@ def test_a_nightly_job_on_five_hosts(recipe, lock_server, spawn):
 
 
 def test_a_crawl_shared_by_several_workers(recipe, site, spawn):
-    os.environ["LQ"] = Server(spawn).url
-    dead, *alive = site.list_pages(16)
-    site.faults[dead] = ["error"] * 3
-    fill, work, list_failures = recipe.splitlines()
-    assert outcome(sh(fill)) == (0, "16\n", "")
+    os.environ["LQ_URL"] = Server(spawn).url
+    names = dead, shaky, *_ = site.list_pages(16)
+    site.faults.update({dead: ["error"] * 3, shaky: ["error"]})
+    add, work, wait, status, list_failures, requeue = recipe.splitlines()
+
+    def counts():
+        headings, row = map(str.split, sh(status).stdout.splitlines())
+        return {name: cell for name, cell in zip(headings, row, strict=True) if cell != "0"}
+
+    assert outcome(sh(add)) == (0, "16\n", "")
     machines = ["one", "two", "three"]
     for machine in machines:
         os.mkdir(machine)
     workers = [spawn("bash", "-c", work, cwd=machine) for machine in machines]
-    assert [finish(worker).returncode for worker in workers] == [0, 0, 0]
+    assert sh(wait).returncode == 1
+    assert sorted(finish(worker).returncode for worker in workers) == [0, 0, 1]
+    assert Counter(site.requests) == dict.fromkeys(names, 1) | {dead: 3, shaky: 2}
+    assert counts() == {"QUEUE": "crawl", "DONE": "15", "FAILED": "1"}
+    _headings, failure = map(str.split, sh(list_failures).stdout.splitlines())
+    assert (*failure[:2], failure[-1]) == ("22", "3", f"{site.url}/{dead}")
+
+    assert outcome(sh(requeue)) == (0, "1\n", "")
+    assert outcome(run("bash", "-c", work, cwd="one")) == SILENT_SUCCESS
+    assert outcome(sh(wait)) == SILENT_SUCCESS
+    assert counts() == {"QUEUE": "crawl", "DONE": "16"}
     saved = sorted((path.name, path.read_text()) for path in Path().glob("*/page*"))
-    assert saved == [(name, page(name)) for name in alive]
-    assert Counter(site.requests) == dict.fromkeys(alive, 1) | {dead: 3}
-    assert outcome(sh(list_failures)) == (0, f"{site.url}/{dead}\n", "")
+    assert saved == [(name, page(name)) for name in names]
 
 
 @pytest.mark.parametrize("help_text", HELP_TEXTS)
