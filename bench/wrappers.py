@@ -45,10 +45,18 @@ def start_up():
         "`spew true` by a launcher that imports `re`": [interpreter(), "-E", "-c", old_launcher],
     }
     peers = {tool: words for tool, words in COMPILED_PEERS.items() if os.path.exists(words[0])}
+    full = ["runlog", "-d", "history", "-l", "full", "true"]
+    subprocess.run(full, check=True)
+    (history,) = Path("history").glob("*/history.jsonl")
+    line = history.read_text()
+    history.write_text("".join(line.replace('"id":"1', f'"id":"0{n}') for n in range(1000)))
+    recorded = {"`runlog true`": [*full[:3], "true"], "`runlog true` beside 1,000 runs": full}
     bare = {PYTHON: [interpreter(), "-E", "-c", "pass"]}
-    times = in_turn(bare | ours | {"stack": stack} | others | peers, rounds=300)
+    times = in_turn(bare | ours | recorded | {"stack": stack} | others | peers, rounds=300)
     for work in ours:
-        yield compared(work, times[work], PYTHON, times[PYTHON], at_most=1.4)
+        yield compared(work, times[work], PYTHON, times[PYTHON], 1.5 if "once" in work else 1.4)
+    for work in recorded:
+        yield compared(work, times[work], PYTHON, times[PYTHON], at_most=1.6)
     yield compared(f"`{' '.join(stack)}`", times["stack"], PYTHON, times[PYTHON], at_most=2.0)
     for work in others:
         yield compared(work, times[work], PYTHON, times[PYTHON])

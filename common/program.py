@@ -49,11 +49,27 @@ def _start(program: "Tool") -> int:
         from common.cli.completions import script
 
         return _show(arguments.get("--completions", lambda sh: script(sh, suite.installed()), ""))
+    if tool.wraps and tool.operands == "command":
+        _look_for_recorder()
     if tool.wraps and os.getpid() == 1:
         from common.process import init
 
         init.fork_and_reap()
     return tool.policy(arguments)
+
+
+def _look_for_recorder() -> None:
+    """One system call, and only Linux can say yes."""
+    exits.report_to(None)
+    path = f"/proc/{os.getppid()}/fd/{descriptors.REPORTS}"
+    try:
+        link = os.readlink(path)
+    except OSError:
+        return
+    if link.startswith(f"/memfd:{descriptors.REPORTS_NAME}:"):
+        from common.process import reports
+
+        reports.join(path, link)
 
 
 def end_with(work: "Callable[[], int]") -> "NoReturn":

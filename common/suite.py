@@ -17,6 +17,7 @@ COMMANDS = {
     "prefix": "prefix.main",
     "ratelimit": "ratelimit.main",
     "retry": "retry.main",
+    "runlog": "runlog.main",
     "spew": "spew.main",
     "sqlock": "sqlock.main",
     "watchdog": "watchdog.main",

@@ -117,6 +117,7 @@ def usable_entry(settings: Settings, path: str) -> cache.Entry | None:
 
 
 def serve(entry: cache.Entry) -> int:
+    exits.report("cached")
     loop.call(output.send_file, 1, entry.descriptor, 0, entry.size)
     return 0
 
@@ -150,7 +151,7 @@ def run_and_fill(
     watch = None if settings.stdin else watch_stdin()
     fill = Fill(draft, streaming=not settings.buffer)
     try:
-        command = Command(settings.command, settings.foreground)
+        command = Command(settings.command, settings.foreground, is_job=True)
         result = Child(command, Capture(fill), stdin=stdin).finish()
     except CannotStart as failure:
         if old and may_stand_in(settings, old):

@@ -132,6 +132,7 @@ class Attempt:
     def report_timeout(self) -> None:
         """For the last attempt: the command that we ended may have said nothing itself."""
         if self.timed_out and not self.result.told_to_end:
+            exits.report("timeout")
             limit = self.settings.total_timeout if self.out_of_time else self.settings.timeout
             after = durations.show(limit or 0) + (" in all" if self.out_of_time else "")
             loop.announce(exits.say, f"timed out after {after}; giving up at attempt {self.number}")
@@ -189,6 +190,7 @@ def retry(arguments: Arguments) -> int:
         if not output.has_reader(1):
             return attempt.result.exit
     attempt.report_timeout()
+    exits.report("timeout")
     exits.log(f"reached total timeout {durations.show(settings.total_timeout or 0)}")
     return exits.TIMED_OUT
 

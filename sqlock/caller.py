@@ -13,7 +13,7 @@ from sqlock.settings import Settings
 def run_command(settings: Settings, link: CallerEnd) -> int:
     """Run the command until it ends or the keeper does, and tell the keeper how it went."""
     child = GuardedChild(
-        Command(settings.command, settings.foreground),
+        Command(settings.command, settings.foreground, is_job=True),
         keep=[link.messages],
         before_exec=lambda: link.announce_command(settings.foreground),
     )
@@ -38,6 +38,7 @@ def keeper_status(link: CallerEnd) -> int:
     """Wait for the keeper and return its status. It explains its own failures, unless killed."""
     status = link.await_keeper()
     if status < 0:
+        exits.report("lock-lost")
         raise exits.Failure(f"lost the lock: its keeper process was killed by signal {-status}")
     return status
 

@@ -146,6 +146,7 @@ class Keeper:
             self._beat(backend)
         except (exits.Failure, OSError) as error:
             self._end_command()
+            exits.report("lock-lost")
             raise exits.Failure(f"lost the lock: {exits.explain(error)}") from None
         link.disarm()
         records = (

@@ -1,6 +1,5 @@
 """watchdog: kill a command that stalls."""
 
-import os
 import time
 
 from common import program
@@ -85,17 +84,8 @@ def stalls(child: Child, streams: list[Watched], idle: float) -> bool:
     return False
 
 
-def run_hook(script: str, pid: int, grace: float) -> None:
-    os.environ["WATCHDOG_PID"] = str(pid)
-    # Its output is diagnosis, and must not mix with the command's.
-    destination = "/dev/null" if descriptors.was_closed(2) else "&2"
-    hook = Child(Command(["/bin/sh", "-c", f"exec >{destination} </dev/null; {script}"]))
-    if not hook.wait(grace):
-        hook.terminate([signals.signal.SIGKILL], 0)
-    hook.finish()
-
-
 def handle_stall(settings: Settings, child: Child) -> None:
+    from common.process import hooks
     from watchdog import report
 
     message = f"stalled: no output for {durations.show(settings.idle)}; ending pid {child.pid}"
@@ -107,7 +97,7 @@ def handle_stall(settings: Settings, child: Child) -> None:
         loop.announce(report.show, report.describe(tree.members()))
     try:
         if settings.on_stall:
-            run_hook(settings.on_stall, child.pid, settings.grace)
+            hooks.run_script(settings.on_stall, {"WATCHDOG_PID": str(child.pid)}, settings.grace)
     finally:
         child.terminate(settings.signals, settings.grace)
 
@@ -121,6 +111,7 @@ def watchdog(arguments: Arguments) -> int:
     child = Child(settings.command, Capture(streams[0], stderr, settings.pty))
     if stalls(child, streams, settings.idle):
         handle_stall(settings, child)
+        exits.report("stalled")
     return child.finish().exit
 
 

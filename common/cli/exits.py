@@ -2,6 +2,10 @@
 
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 TIMED_OUT = 124
 FAILED = 125
 CANNOT_RUN = 126
@@ -10,6 +14,7 @@ SIGNALLED = 128
 
 _tool = "runutils"
 _verbose = False
+_reporter: "Callable[[str], None] | None" = None
 
 
 class Failure(Exception):
@@ -68,3 +73,18 @@ def say(message: str) -> None:
 def log(message: str) -> None:
     if _verbose:
         say(message)
+
+
+def report_to(reporter: "Callable[[str], None] | None") -> None:
+    global _reporter
+    _reporter = reporter
+
+
+def is_reporting() -> bool:
+    return _reporter is not None
+
+
+def report(event: str) -> None:
+    """Tell the wrapper that records this run, if there is one; see `process.reports`."""
+    if _reporter:
+        _reporter(event)

@@ -62,6 +62,7 @@ class Child:
         self.told_to_end: list[int] = []
         self._launch = Launch(command, switch)
         self._foreground = command.foreground
+        self._is_job = command.is_job
         self._output = output
         self._status = self._killed_by = 0
         self._terminated = False
@@ -117,6 +118,8 @@ class Child:
             loop.remove_listener(self._on_signal)
         self._launch.close(self._status)
         exits.log(f"pid {self.pid} exited with status {self._status}")
+        if self._killed_by and self._is_job:
+            exits.report("killed")
         if self._output and not self._output.check():
             result.output = "partial"
         if not drained:

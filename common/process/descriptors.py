@@ -3,6 +3,9 @@
 import fcntl
 import os
 
+# Where a wrapper keeps the file that its stack reports to, and that file's name; see reports.py.
+REPORTS, REPORTS_NAME = 237, "runutils-reports"
+
 _closed_streams: list[int] = []
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class Command:
     """What to run. It leads a new process group, unless `foreground` leaves it in ours.
 
+    `is_job` marks a wrapper's own command, whose starts are reported, as a hook's are not.
     `quick` starts it by posix_spawn, in half the time. The price is that it outlives us if we are
     KILLed during that call, and that glibc leaves it signals 32 and 33 ignored.
     """
@@ -29,18 +30,20 @@ class Command:
         words: list[str],
         foreground: bool = False,
         *,
+        is_job: bool = False,
         variables: dict[str, str] | None = None,
         quick: bool = False,
     ) -> None:
         self.words = words
         self.foreground = foreground
         self.variables = variables or {}
+        self.is_job = is_job
         self.quick = quick
 
     @classmethod
     def given(cls, arguments: "Arguments") -> "Command":
         """The one on a wrapper's command line."""
-        return cls(arguments.command(), arguments.has("--foreground"))
+        return cls(arguments.command(), arguments.has("--foreground"), is_job=True)
 
 
 class DeadMansSwitch:
@@ -138,6 +141,10 @@ class Launch:
                 os.dup2(descriptor, number)
             if before_exec:
                 before_exec()
+            if self._command.is_job and exits.is_reporting():
+                names = (word.rpartition("/")[2] for word in self._command.words)
+                is_certain = not self._tool and suite.COMMANDS.keys().isdisjoint(names)
+                exits.report(f"start {os.getpid()} {is_certain:d}")
             loop.restore()
             self._become(self._path, self._command.words)
         except OSError as error:

@@ -32,13 +32,16 @@ class Gate:
     def turn_away(self, reason: str) -> int:
         """Say what this mode says when the command does not get to run, and return the status."""
         if self.waits:
+            exits.report("timeout")
             exits.say(f"timed out after {durations.show(self._timeout or 0)}: {reason}")
             return exits.TIMED_OUT
         if self.skips:
+            exits.report("skipped")
             exits.log(f"skipping: {reason}")
             return self._busy_status or 0
         return self.refuse(reason)
 
     def refuse(self, reason: str) -> int:
+        exits.report("refused")
         exits.say(reason)
         return exits.FAILED if self._busy_status is None else self._busy_status

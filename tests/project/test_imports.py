@@ -7,7 +7,7 @@ import pytest
 from tests.support.commands import FUSING_WRAPPERS
 from tests.support.helpers import need, run
 
-FREE = {"errno", "fcntl", "select", "gc", "stat", "time", "_sha256", "_sha2"}
+FREE = {"errno", "fcntl", "select", "gc", "pwd", "stat", "time", "_sha256", "_sha2"}
 EVERYDAY_OPTIONS = {
     "memoize": ["-t", "5m"],
     "retry": ["-n", "3", "-b", "2", "-j", "0.2", "-t", "1h"],

@@ -131,6 +131,7 @@ def as_cron(line, *variables):
     """The argv by which cron runs a line, below the page's PATH and these variables of ours."""
     home = Path.cwd()
     (home / ".local").mkdir(exist_ok=True)
+    (home / ".local/bin").unlink(missing_ok=True)
     (home / ".local/bin").symlink_to(Path(sys.executable).parent)
     *_, command = line.strip().split(maxsplit=5)
     # cron ends the command at a bare %, and takes the backslash off any other.
@@ -272,6 +273,18 @@ def test_a_cron_job_that_never_overlaps(recipe, spawn):
 
 
 @pytest.mark.parametrize(("errors", "status", "logs"), [(1, 0, 0), (3, 22, 1)])
+def test_a_monitored_nightly_job(recipe):
+    job, check = map(as_cron, recipe.splitlines())
+    os.environ["XDG_STATE_HOME"] = f"{os.getcwd()}/.local/state"
+    assert run(*check).returncode == 1
+    stand_in("backup.sh", 'echo "attempt $RETRY_ATTEMPT"; [ $RETRY_ATTEMPT = 2 ]')
+    assert outcome(run(*job)) == outcome(run(*check)) == SILENT_SUCCESS
+    shown = run("runlog", "--show", "-l", "backup").stdout
+    assert re.search(
+        r"^attempts: +2\n.*\nattempt 1\nattempt 2\n\Z", shown, re.DOTALL | re.MULTILINE
+    )
+
+
 def test_a_download_queue(recipe, site, errors, status, logs):
     first, shaky, last = site.list_pages(3)
     site.faults[shaky] = ["error"] * errors

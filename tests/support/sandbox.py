@@ -16,6 +16,7 @@ TOOL_VARIABLES = (
     "PREFIX_",
     "RATELIMIT_",
     "RETRY_",
+    "RUNLOG_",
     "RUNUTILS_",
     "SPEW_",
     "SQLOCK_",
@@ -35,6 +36,7 @@ def clean_environment(root, mark):
     for variable, name in ("XDG_RUNTIME_DIR", "state"), ("TMPDIR", "tmp"):
         env[variable] = os.path.join(root, name)
         os.mkdir(env[variable], 0o700)
+    env["XDG_STATE_HOME"] = os.path.join(root, "history")
     path = env.get("PATH", os.defpath).split(os.pathsep)
     scripts = os.path.dirname(sys.executable)
     if scripts not in path:
