@@ -17,6 +17,8 @@ OPTIONS = (
     Option("-j --jobs", "N"),
     Option("--stuck", "DUR"),
     Option("-d --dir", "DIR", env="ONCE_DIR"),
+    Option("--list", operands="nothing"),
+    Option("--json"),
     FOREGROUND,
 )
 # A waiter keeps each slot's file open.
@@ -32,6 +34,8 @@ class Settings:
         self.command = Command.given(arguments)
         if self.stuck is not None and not self.gate.skips:
             raise exits.Failure("--stuck needs --skip")
+        if arguments.has("--json"):
+            raise exits.Failure("--json needs --list")
 
 
 def find_slots(settings: Settings) -> list[Slot]:
@@ -41,7 +45,8 @@ def find_slots(settings: Settings) -> list[Slot]:
     else:
         key = keys.of_fields([keys.working_directory(), *settings.command.words])
     places = find_directories(settings.directory)
-    return [Slot(places, name) for name in directories.numbered(key, settings.jobs)]
+    job = [label, *settings.command.words]
+    return [Slot(places, name, job) for name in directories.numbered(key, settings.jobs)]
 
 
 def find_directories(chosen: str) -> list[Directory]:
@@ -65,11 +70,16 @@ def turn_away(settings: Settings, slots: list[Slot]) -> int:
     pid, age = max(holders, key=lambda found: found[1])
     reason = f"lock held elsewhere by pid {pid} for {durations.show(age)}"
     if settings.stuck is not None and age > settings.stuck:
+        exits.report("refused")
         raise exits.Failure(f"{reason}: stuck for more than {durations.show(settings.stuck)}")
     return settings.gate.turn_away(reason)
 
 
 def once(arguments: Arguments) -> int:
+    if arguments.has("--list"):
+        from once import listing
+
+        return listing.show(arguments, find_directories)
     settings = Settings(arguments)
     slots = find_slots(settings)
     slot = take_free(slots)

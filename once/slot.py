@@ -101,11 +101,14 @@ class LockFile:
         if locks.is_at(self.descriptor, self.path):
             directories.despite_removal(self.directory.renew)
             self.mark()
-            self.survivor = self.directory.marked_by(self._byte)
+            self.survivor = self.marked_by()
             if self.survivor is None:
                 return True
         self.unlock()
         return False
+
+    def marked_by(self) -> int | None:
+        return self.directory.marked_by(self._byte)
 
     def mark(self) -> None:
         self.directory.mark(self._byte, fcntl.LOCK_SH)
@@ -140,7 +143,8 @@ class LockFile:
 class Slot:
     """Its files are taken in order, all or none, so nobody waits while holding one."""
 
-    def __init__(self, places: list[Directory], name: str) -> None:
+    def __init__(self, places: list[Directory], name: str, job: list[str]) -> None:
+        self._job = job
         self.files = [LockFile(directory, name) for directory in places]
         self.path = self.files[-1].path
         self.held: list[LockFile] = []
@@ -164,7 +168,7 @@ class Slot:
             self.held.append(file)
         for file in self.held:
             directories.set_in_use(file.descriptor, True)
-            holder.record(file.path)
+            holder.record(file.path, self._job)
         return True
 
     def pass_on(self) -> None:

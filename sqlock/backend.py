@@ -10,6 +10,15 @@ from common.state import keys
 TABLE = "sqlock_runs"
 
 
+class Holding:
+    """A held lock. `since` is in epoch seconds; it and `age` are None if the server cannot tell."""
+
+    def __init__(self, host: str, since: float | None = None, now: float = 0) -> None:
+        self.host = host
+        self.since = since
+        self.age = None if since is None else max(now - since, 0)
+
+
 class Backend(ABC):
     """One session. Calls may block for ever, as the caller keeps the deadlines, or raise Failure.
 
@@ -50,6 +59,23 @@ class Backend(ABC):
     @abstractmethod
     def holder(self) -> str:
         """Who has the lock, as far as the server tells; may be empty."""
+
+    def connect_to_look(self) -> None:
+        """Open a session for `holding` and `last_run`, and create nothing."""
+        self.connect(with_history=False)
+
+    @abstractmethod
+    def holding(self) -> Holding | None:
+        """Where and since when the lock is held, found without taking it; None if it is free."""
+
+    def holder_age(self) -> float | None:
+        """Once `acquire` has failed: how long the lock has been held, by the server's clock."""
+        holding = self.holding()
+        return holding.age if holding else None
+
+    @abstractmethod
+    def last_run(self) -> float | None:
+        """The start of the last run that was counted, in epoch seconds."""
 
     @abstractmethod
     def is_held(self) -> bool:

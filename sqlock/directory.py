@@ -13,7 +13,7 @@ import filelock
 from common.process import processes
 from common.state import directories, holders
 from sqlock import shared_files
-from sqlock.backend import Backend
+from sqlock.backend import Backend, Holding
 
 _PAUSE_AFTER_ERROR = 0.05
 
@@ -117,12 +117,34 @@ class Directory(Backend):
             return _describe(holders.live_holder(int(pid), str(self._path)))
         return text
 
+    def connect_to_look(self) -> None:
+        with suppress(FileNotFoundError):
+            os.scandir(self._path.parent).close()
+
+    def holding(self) -> Holding | None:
+        from sqlock import file_status
+
+        return file_status.holding(self._path, self._newest_record())
+
+    def holder_age(self) -> float | None:
+        from sqlock import file_status
+
+        return file_status.age(self._path, self._newest_record())
+
+    def last_run(self) -> float | None:
+        starts = (last.st_mtime for last in shared_files.versions(self._succeeded))
+        return min(starts, key=lambda start: abs(time.time() - start), default=None)
+
     def _read_holder(self) -> str:
+        record = self._newest_record()
+        return record[1] if record else ""
+
+    def _newest_record(self) -> tuple[float, str] | None:
         records = []
         for path in shared_files.names(self._path.with_suffix(".holder")):
             with suppress(OSError):
                 records.append((path.stat().st_mtime, path.read_text(errors="replace")))
-        return max(records)[1] if records else ""
+        return max(records, default=None)
 
     def is_held(self) -> bool:
         try:

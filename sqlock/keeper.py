@@ -35,6 +35,10 @@ class Nested(Exception):
     """The lock is held for an ancestor, which is waiting for us."""
 
 
+class Stuck(Exception):
+    """The lock has been held for longer than --stuck allows."""
+
+
 class Keeper:
     def __init__(self, settings: Settings, link: KeeperEnd) -> None:
         self.settings = settings
@@ -59,6 +63,9 @@ class Keeper:
             return self.settings.gate.refuse(
                 f"{BUSY} an ancestor of this process: waiting would deadlock"
             )
+        except Stuck as stuck:
+            exits.report("refused")
+            raise exits.Failure(f"{BUSY} {stuck}") from None
         except CalledOff:
             return exits.FAILED
         finally:
@@ -93,7 +100,7 @@ class Keeper:
             self.backend = backend = settings.new_backend()
             self._ask(partial(backend.connect, bool(settings.interval)))
             if not self._acquire(backend):
-                return backend, self._ask(backend.holder) or "another session"
+                return backend, self._describe_holder(backend)
             age = self._ask(backend.start_run) if settings.interval else None
             # A start from the future counts too, unless it is so far off that it must be wrong.
             if age is None or abs(age) >= settings.interval:
@@ -112,6 +119,16 @@ class Keeper:
                 self._pause(loop.sooner(settings.gate.patience(), settings.interval - age))
             if settings.gate.patience() == 0:
                 return backend, self._describe_last_run(age + time.monotonic() - seen_at)
+
+    def _describe_holder(self, backend: Backend) -> str:
+        """Raises Stuck if it is too old."""
+        holder = self._ask(backend.holder) or "another session"
+        limit = self.settings.stuck
+        if limit is not None and (age := self._ask(backend.holder_age)) and age > limit:
+            raise Stuck(
+                f"{holder} for {durations.show(age)}: stuck for more than {durations.show(limit)}"
+            )
+        return holder
 
     def _describe_last_run(self, age: float) -> str:
         run = "a run" if self.settings.counts_failed else "a successful run"

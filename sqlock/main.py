@@ -10,6 +10,9 @@ OPTIONS = (
     Option("--defaults-file", "FILE"),
     Option("--connect-timeout", "DUR"),
     *gates.OPTIONS,
+    Option("--stuck", "DUR"),
+    Option("--status"),
+    Option("--json"),
     Option("--hold", "DUR"),
     Option("-i --interval", "DUR"),
     Option("--count-failed"),
@@ -24,6 +27,10 @@ def sqlock(arguments: Arguments) -> int:
     from sqlock.caller import run_under_lock
     from sqlock.settings import Settings
 
+    if arguments.has("--status"):
+        from sqlock import status
+
+        return status.show(Settings(arguments), arguments.has("--json"))
     return run_under_lock(Settings(arguments))
 
 

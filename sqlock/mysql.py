@@ -4,7 +4,7 @@ import math
 
 from common.cli import exits
 from sqlock import client, url
-from sqlock.backend import TABLE, Backend
+from sqlock.backend import TABLE, Backend, Holding
 from sqlock.mysql_login import Login
 
 _STATEMENT_LIMITS = ("max_statement_time", "max_execution_time")
@@ -14,6 +14,9 @@ _ROLE = ("wsrep_on", "read_only", "innodb_read_only", _GROUP, _SINGLE_PRIMARY)
 _OFF = ("0", "OFF")
 # UTC, as UNIX_TIMESTAMP(NOW()) is ambiguous for an hour each autumn.
 _NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+# The server does not tell a lock's age, and we may have no table. So the holder spells the time in
+# further locks, one for each set bit of epoch milliseconds. This bit says that all are there.
+_COMPLETE = 44
 
 
 class MySql(Backend):
@@ -63,10 +66,13 @@ class MySql(Backend):
                 )
             self._create_table()
 
+    def _has_table(self) -> bool:
+        found = f"table_schema = DATABASE() AND table_name = '{TABLE}'"
+        return self._ask(f"(SELECT COUNT(*) FROM information_schema.tables WHERE {found})") != "0"
+
     def _create_table(self) -> None:
         # Look first: IF NOT EXISTS needs the CREATE privilege even when the table is there.
-        found = f"table_schema = DATABASE() AND table_name = '{TABLE}'"
-        if self._ask(f"(SELECT COUNT(*) FROM information_schema.tables WHERE {found})") == "0":
+        if not self._has_table():
             columns = "name CHAR(64) NOT NULL PRIMARY KEY, started_us BIGINT NOT NULL"
             self._ask("1", f"CREATE TABLE IF NOT EXISTS {TABLE} ({columns});")
 
@@ -77,7 +83,11 @@ class MySql(Backend):
         return answer == "1"
 
     def claim(self, pid: int) -> None:
-        self._ask(f"GET_LOCK('{self._claim_key(pid)}', 0)")
+        connection, now = self._ask(f"CONCAT(CONNECTION_ID(), ',', {_NOW})").split(",")
+        stamp = int(now) // 1000 | 1 << _COMPLETE
+        names = [self._claim_key(pid)]
+        names += [f"sqlock.{connection}.{bit}" for bit in range(_COMPLETE + 1) if stamp >> bit & 1]
+        self._ask(", ".join(f"GET_LOCK('{name}', 0)" for name in names))
 
     def is_claimed_by(self, pid: int) -> bool:
         holder = f"IS_USED_LOCK('{self.key}')"
@@ -90,6 +100,27 @@ class MySql(Backend):
         sessions = f"information_schema.processlist WHERE id = {connection}"
         account = self._ask(f"(SELECT CONCAT(user, '@', host) FROM {sessions})")
         return f"{account} (connection {connection})" if account else f"connection {connection}"
+
+    def holding(self) -> Holding | None:
+        holder = f"IS_USED_LOCK('{self.key}')"
+        if not (connection := self._ask(holder)).isdecimal():
+            return None
+        address = self._ask(
+            f"(SELECT host FROM information_schema.processlist WHERE id = {connection})"
+        )
+        host = address.rpartition(":")[0] or address
+        tests = [f"IS_USED_LOCK('sqlock.{connection}.{bit}')" for bit in range(_COMPLETE, -1, -1)]
+        # The lock itself comes last, in case the holder left while we read.
+        bits = self._ask(", ".join(f"{test} <=> {connection}" for test in [*tests, holder]))
+        if not bits[0] == bits[-1] == "1":
+            return Holding(host)
+        return Holding(host, int(bits[1:-1], 2) / 1e3, int(self._ask(_NOW)) / 1e6)
+
+    def last_run(self) -> float | None:
+        if not self._has_table():
+            return None
+        last = self._ask(f"(SELECT started_us FROM {TABLE} WHERE name = '{self.key}')")
+        return int(last) / 1e6 if last else None
 
     def is_held(self) -> bool:
         return self._ask_primary(f"IS_USED_LOCK('{self.key}') = CONNECTION_ID()") == "1"

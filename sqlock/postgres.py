@@ -14,10 +14,11 @@ from urllib.parse import quote
 
 from common.cli import exits
 from sqlock import client, url
-from sqlock.backend import TABLE, Backend
+from sqlock.backend import TABLE, Backend, Holding
 
 _PLAIN_DIALOGUE = ("-XqAtw", "-v", "ON_ERROR_STOP=1", "-v", "VERBOSITY=terse")
 _NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+_APPLICATION = "sqlock on "
 _BETWEEN_ATTEMPTS = 0.1
 _SECONDS_FOR_EACH_HOST = "3"
 _READ_ONLY = "default_transaction_read_only"
@@ -119,6 +120,24 @@ class Postgres(Backend):
         found = self._ask(f"(SELECT usename || '@' || {address} || ')' FROM {sessions} LIMIT 1)")
         return found.replace("@ (", " (")
 
+    def holding(self) -> Holding | None:
+        # The transaction began with the attempt that got the lock.
+        columns = "extract(epoch FROM xact_start)", _NOW, "host(client_addr)", "application_name"
+        row = " || ',' || ".join(f"coalesce(({column})::text, '')" for column in columns)
+        sessions = f"pg_locks LEFT JOIN pg_stat_activity USING (pid) WHERE {self._granted}"
+        if not (found := self._ask(f"(SELECT {row} FROM {sessions} LIMIT 1)")):
+            return None
+        since, now, host, application = found.split(",", 3)
+        if application.startswith(_APPLICATION):
+            host = application.removeprefix(_APPLICATION)
+        return Holding(host, float(since) if since else None, int(now) / 1e6)
+
+    def last_run(self) -> float | None:
+        if not self._ask(f"to_regclass('{TABLE}')"):
+            return None
+        last = self._ask(f"(SELECT started_us FROM {TABLE} WHERE name = '{self.key}')")
+        return int(last) / 1e6 if last else None
+
     def is_held(self) -> bool:
         # SHOW takes no snapshot, where even SELECT 1 does.
         shown = self._run(f"SHOW sqlock.held; SHOW {_READ_ONLY};")
@@ -187,7 +206,7 @@ def _connection(server: url.Url) -> tuple[str, dict[str, str]]:
     password = parameters.pop("password", server.password)
     variables = {} if password is None else {"PGPASSWORD": password}
     if not os.environ.get("PGAPPNAME"):
-        variables["PGAPPNAME"] = f"sqlock on {socket.gethostname()}"
+        variables["PGAPPNAME"] = f"{_APPLICATION}{socket.gethostname()}"
     # Without a limit, libpq never gets past a host that is silent.
     if "," in parameters.get("host", server.address) and not os.environ.get("PGCONNECT_TIMEOUT"):
         variables["PGCONNECT_TIMEOUT"] = _SECONDS_FOR_EACH_HOST

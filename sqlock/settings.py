@@ -28,10 +28,18 @@ class Settings:
         self.lease = arguments.get("--lease", parse_lease, 60.0)
         self.grace = min(arguments.get("--grace", durations.parse, 10.0), self.lease / 3)
         self.foreground = arguments.has("--foreground")
-        self.command = arguments.command()
+        self.stuck = arguments.get("--stuck", durations.parse, None)
         label = self.gate.label
+        only_asks = arguments.has("--status")
+        if only_asks and not (label or arguments.operands):
+            raise Failure("--status needs a label or a command")
+        self.command = arguments.operands if only_asks else arguments.command()
         self.key = keys.of_label(label) if label else keys.of_fields(self.command)
-        if "://" in self.command[0]:
+        if self.stuck is not None and not self.gate.skips:
+            raise Failure("--stuck needs --skip")
+        if arguments.has("--json") and not only_asks:
+            raise Failure("--json needs --status")
+        if self.command and "://" in self.command[0]:
             raise Failure("the command looks like a URL; name the server with --url")
         if self.counts_failed and not arguments.has("--interval"):
             raise Failure("--count-failed needs --interval")

@@ -1,6 +1,7 @@
 """once: never two holders, never a wedged lock."""
 
 import hashlib
+import json
 import os
 import signal
 import subprocess
@@ -267,3 +268,37 @@ def test_leftover_files_bar_nobody_and_the_lock_file_is_kept(hours):
     before = LOCK.stat()
     assert outcome(attempt("-s", "--stuck", "1h")) == RAN
     assert (LOCK.stat().st_ino, LOCK.stat().st_mtime) == (before.st_ino, before.st_mtime)
+
+
+def listed():
+    return json.loads(run("once", "-d", ".", "--list", "--json").stdout)
+
+
+def test_list_shows_each_slot_and_keeps_the_command_private(hold):
+    holders = [hold(*ONCE, "-j2") for _ in range(2)]
+    assert [(each["label"], each["pid"], each["command"][0]) for each in listed()] == [
+        ("job", holder.pid, "sh") for holder in holders
+    ]
+    assert Path(f"{LOCK}.command").stat().st_mode & 0o077 == 0
+    assert int(RECORD.read_bytes()) == holders[0].pid
+    for holder in holders:
+        let_go(holder)
+    assert listed() == []
+
+
+def test_list_shows_a_holder_that_recorded_only_its_pid(hold):
+    holder = hold(*ONCE)
+    Path(f"{LOCK}.command").write_text("1\0stale\0true\0")
+    (found,) = listed()
+    assert (found["label"], found["command"], found["pid"]) == (None, None, holder.pid)
+
+
+def test_list_shows_the_heir_of_a_killed_once(hold):
+    holder = hold(*ONCE)
+    holder.kill()
+    holder.wait()
+    (found,) = listed()
+    assert found["label"] == "job"
+    assert found["pid"] not in (None, holder.pid)
+    holder.stdin.close()
+    wait_until(lambda: listed() == [])
