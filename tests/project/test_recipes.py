@@ -255,6 +255,18 @@ def test_stall_escalation(recipe):
     assert "sync.sh" in tree
 
 
+def test_a_monitored_nightly_job(recipe):
+    job, check = map(as_cron, recipe.splitlines())
+    os.environ["XDG_STATE_HOME"] = f"{os.getcwd()}/.local/state"
+    assert run(*check).returncode == 1
+    stand_in("backup.sh", 'echo "attempt $RETRY_ATTEMPT"; [ $RETRY_ATTEMPT = 2 ]')
+    assert outcome(run(*job)) == outcome(run(*check)) == SILENT_SUCCESS
+    shown = run("runlog", "--show", "-l", "backup").stdout
+    assert re.search(
+        r"^attempts: +2\n.*\nattempt 1\nattempt 2\n\Z", shown, re.DOTALL | re.MULTILINE
+    )
+
+
 def test_a_cron_job_that_never_overlaps(recipe, spawn):
     stand_in("backup.sh", f"echo >>runs; {await_file('go')}; echo copied")
     job = as_cron(recipe)
@@ -273,18 +285,6 @@ def test_a_cron_job_that_never_overlaps(recipe, spawn):
 
 
 @pytest.mark.parametrize(("errors", "status", "logs"), [(1, 0, 0), (3, 22, 1)])
-def test_a_monitored_nightly_job(recipe):
-    job, check = map(as_cron, recipe.splitlines())
-    os.environ["XDG_STATE_HOME"] = f"{os.getcwd()}/.local/state"
-    assert run(*check).returncode == 1
-    stand_in("backup.sh", 'echo "attempt $RETRY_ATTEMPT"; [ $RETRY_ATTEMPT = 2 ]')
-    assert outcome(run(*job)) == outcome(run(*check)) == SILENT_SUCCESS
-    shown = run("runlog", "--show", "-l", "backup").stdout
-    assert re.search(
-        r"^attempts: +2\n.*\nattempt 1\nattempt 2\n\Z", shown, re.DOTALL | re.MULTILINE
-    )
-
-
 def test_a_download_queue(recipe, site, errors, status, logs):
     first, shaky, last = site.list_pages(3)
     site.faults[shaky] = ["error"] * errors

@@ -100,7 +100,7 @@ def test_the_url_stays_secret_and_a_bad_one_stops_no_job(monitor, url):
     result = run(*JOB, "runlog", f"--ping={url}", "env")
     assert_complaint(result, "runlog", "cannot ping", status=0)
     assert "s3cret" not in result.stderr + str(records())
-    assert "s3cret" not in str(run(*JOB, "env", env={"RUNLOG_PING": url}))
+    assert "RUNLOG_PING" not in run(*JOB, "env", env={"RUNLOG_PING": url}).stdout
 
 
 def test_metrics_keep_the_last_success_and_ignore_a_skip():
