@@ -36,7 +36,8 @@ def is_draft(name: str) -> bool:
     return name.startswith(".") and is_id(name[1:])
 
 
-def _lock(queue: Queue) -> int:
+def lock(queue: Queue) -> int:
+    """Lock the directory, and return the descriptor to release."""
     descriptor = os.open(".", os.O_RDONLY, dir_fd=queue.descriptor)
     locks.lock(descriptor)
     return descriptor
@@ -55,7 +56,7 @@ def publish(queue: Queue, draft: str) -> tuple[JobId, Previous | None, list[str]
 
     Returns the id, the job before it, and the names that were in the directory.
     """
-    lock = _lock(queue)
+    held = lock(queue)
     try:
         listing = queue.listing()
         newest = queue.newest(listing)
@@ -70,7 +71,7 @@ def publish(queue: Queue, draft: str) -> tuple[JobId, Previous | None, list[str]
         queue.write_note("last", name)
         return name, previous, listing
     finally:
-        locks.release(lock)
+        locks.release(held)
 
 
 def _previous(queue: Queue, newest: Log | None) -> Previous | None:
@@ -84,9 +85,9 @@ def _previous(queue: Queue, newest: Log | None) -> Previous | None:
 
 def record_returncode(queue: Queue, name: str, returncode: int) -> None:
     """Add the return code to the note "last", unless a later job has been submitted."""
-    lock = _lock(queue)
+    held = lock(queue)
     try:
         if last_submitted(queue)[0] == name:
             queue.write_note("last", f"{name} {returncode}")
     finally:
-        locks.release(lock)
+        locks.release(held)

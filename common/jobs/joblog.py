@@ -48,8 +48,11 @@ def status_of(returncode: int) -> int:
 class Log:
     """An open log. It stays readable after it has been moved or removed."""
 
-    def __init__(self, name: str, descriptor: int) -> None:
-        self.name = name
+    def __init__(self, path: str, descriptor: int, directory: int | None = None) -> None:
+        """`path` is where it was when it was opened, relative to the open `directory` if any."""
+        self.path = path
+        self.directory = directory
+        self.name = path.rpartition("/")[2]
         self.descriptor = descriptor
 
     @property
@@ -161,6 +164,6 @@ def open_log(path: str, directory: int | None = None) -> Log | None:
             raise exits.cannot("open", path, error) from None
         return None
     if stat.S_ISREG(os.fstat(descriptor).st_mode):
-        return Log(path.rpartition("/")[2], descriptor)
+        return Log(path, descriptor, directory)
     os.close(descriptor)
     return None

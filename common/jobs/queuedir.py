@@ -18,6 +18,7 @@ DIRECTORY = Option("--dir", "DIR", env="NQDIR")
 ARCHIVES = ("NQDONEDIR", "NQFAILDIR")
 # The note "finished" is written only when it saves testing at least this many locks.
 _MIN_FINISHED_FOR_NOTE = 32
+_LONGEST_NOTE = 1024 * 1024
 
 
 class Queue:
@@ -92,6 +93,18 @@ class Queue:
                 "finished", f"{finished_up_to} {sum(name <= finished_up_to for name in listing)}"
             )
 
+    def identity(self) -> str:
+        """Tells this queue's jobs from another's, in a directory to which both move their logs."""
+        status = os.fstat(self.descriptor)
+        return f"{status.st_dev}:{status.st_ino}"
+
+    def announce_change(self) -> None:
+        """Wake the waiting job that watches the directory."""
+        try:
+            os.utime(self.descriptor)
+        except OSError:
+            return
+
     def read_note(self, subject: str) -> str:
         """Return the note on this subject, which is empty if there is none.
 
@@ -99,7 +112,7 @@ class Queue:
         where the file system has no such attributes.
         """
         if note := joblog.open_log(f".nq-{subject}", self.descriptor):
-            data = os.read(note.descriptor, 256)
+            data = os.read(note.descriptor, _LONGEST_NOTE)
             note.close()
             return os.fsdecode(data)
         try:
