@@ -13,6 +13,7 @@ from common.jobs import joblog
 from common.jobs.jobid import JobId
 from common.jobs.joblog import Log
 from common.jobs.queuedir import Queue
+from common.streams import output
 from nq.options import OPTIONS
 
 
@@ -23,6 +24,14 @@ class Row(NamedTuple):
     queued: datetime
     ended: datetime | None
     command: list[str]
+
+
+def show(arguments: Arguments) -> int:
+    rows = read_rows(Queue.looked_at(arguments))
+    width = os.get_terminal_size(1).columns or 80 if os.isatty(1) else None
+    text = as_json(rows) if arguments.has("--json") else as_table(rows, width)
+    output.write(1, text.encode())
+    return 0
 
 
 def read_rows(queue: Queue) -> list[Row]:

@@ -5,7 +5,7 @@ import time
 
 from common import program
 from common.cli import exits
-from common.cli.options import Arguments
+from common.cli.options import Arguments, whole_number
 from common.cli.tool import Tool
 from common.jobs import joblog, queuedir
 from common.jobs.jobid import is_id
@@ -15,15 +15,26 @@ from common.process import descriptors
 from common.state import directories
 from common.streams import output
 from nq import order
-from nq.options import OPTIONS
+from nq.options import MOST_JOBS, OPTIONS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
 USAGE = "usage: nq [-c] [-q] [-j N] [--if-ok] COMMAND... | -w | -t | -l | -k ID... (see --help)\n"
-MODES = ("--wait", "--test", "--list", "--kill", "--clean")
-NEEDS_MODE = {"--status": "--wait", "--json": "--list", "--all": "--kill"}
+MODES_WITH_IDS = ("--wait", "--test", "--kill")
+STEERING = ("--pause", "--resume", "--set-jobs")
+MODES = (*MODES_WITH_IDS, "--list", "--clean", *STEERING)
+ONLY_FOR_QUEUEING = ("--jobs", "--if-ok", "--if-all-ok", "--first", "--no-stdin", "--each")
+NEEDS = {
+    "--status": "--wait",
+    "--json": "--list",
+    "--state": "--list",
+    "--all": "--kill",
+    "--null": "--each",
+    "--failed": "--rerun",
+    "--keep-failed": "--clean",
+}
 # A new log is locked just after it is created under its temporary name. One that still has that
 # name and no lock after this many seconds was left by an nq that was killed.
 DRAFT_LIFETIME = 60
@@ -84,16 +95,6 @@ def wait_for_status(queue: Queue, ids: list[str]) -> int:
     return 0
 
 
-def show_list(queue: Queue, as_json: bool) -> int:
-    from nq import listing
-
-    rows = listing.read_rows(queue)
-    width = os.get_terminal_size(1).columns or 80 if os.isatty(1) else None
-    text = listing.as_json(rows) if as_json else listing.as_table(rows, width)
-    output.write(1, text.encode())
-    return 0
-
-
 def kill(queue: Queue, ids: list[str], everything: bool) -> int:
     from nq.cancel import cancel
 
@@ -121,22 +122,41 @@ def clean(queue: Queue) -> int:
     return 0
 
 
+def steer(mode: str, arguments: Arguments) -> int:
+    from nq import controls
+
+    if mode == "--set-jobs":
+        subject, text = "jobs", str(arguments.get(mode, whole_number(0, MOST_JOBS), 0) or "")
+    else:
+        subject, text = "paused", "yes" if mode == "--pause" else ""
+    return controls.change(Queue.chosen_by(arguments), subject, text)
+
+
 def nq(arguments: Arguments) -> int:
     if not arguments.words:
         output.write(2, USAGE.encode())
         return 1
     mode = arguments.one_of(*MODES)
-    for option, needed in NEEDS_MODE.items():
-        if arguments.has(option) and mode != needed:
+    for option, needed in NEEDS.items():
+        if arguments.has(option) and not arguments.has(needed):
             raise exits.Failure(f"{option} needs {needed}")
     if not mode:
         from nq.submit import Submission, submit
 
         submit(Submission(arguments))
         return 0
-    arguments.one_of(mode, "--jobs")
-    arguments.one_of(mode, "--if-ok")
-    queue, ids = Queue.chosen_by(arguments), queuedir.typed_ids(arguments)
+    for option in ONLY_FOR_QUEUEING:
+        arguments.one_of(mode, option)
+    ids = queuedir.typed_ids(arguments)
+    if ids and mode not in MODES_WITH_IDS:
+        raise exits.Failure(f"{mode} takes no operand: '{ids[0]}'")
+    if mode in STEERING:
+        return steer(mode, arguments)
+    if mode == "--list":
+        from nq import listing
+
+        return listing.show(arguments)
+    queue = Queue.looked_at(arguments)
     for typed in ids if mode in ("--wait", "--test") else ():
         if typed.isdigit() or is_id(f",{typed}"):
             exits.say(f"not a job id, so it counts as done: '{typed}' (nq -l lists them)")
@@ -146,9 +166,7 @@ def nq(arguments: Arguments) -> int:
         return 1 if next(chosen_jobs(queue, ids), None) else 0
     if mode == "--kill":
         return kill(queue, ids, arguments.has("--all"))
-    if ids:
-        raise exits.Failure(f"{mode} takes no operand: '{ids[0]}'")
-    return show_list(queue, arguments.has("--json")) if mode == "--list" else clean(queue)
+    return clean(queue)
 
 
 TOOL = Tool("nq", OPTIONS, nq, needs_arguments=False)

@@ -24,6 +24,8 @@ _LONGEST_NOTE = 1024 * 1024
 class Queue:
     """An open queue directory, which holds one log for each job."""
 
+    is_missing = False
+
     def __init__(self, descriptor: int, path: str = ".") -> None:
         self.descriptor = descriptor
         self.path = path
@@ -35,6 +37,20 @@ class Queue:
             directories.typed_path(arguments.text("--dir") or "."), 0o777
         )
         return cls(directories.open_directory(path), path)
+
+    @classmethod
+    def looked_at(cls, arguments: Arguments) -> "Queue":
+        """Open that directory, creating nothing. One that is missing is an empty queue."""
+        path = directories.typed_path(arguments.text("--dir") or ".")
+        try:
+            return cls(os.open(path, os.O_RDONLY | os.O_DIRECTORY), path)
+        except OSError as error:
+            if os.path.lexists(path) and not os.path.isdir(path):
+                raise exits.Failure(f"not a directory: '{path}'") from None
+            if isinstance(error, FileNotFoundError):
+                return MissingQueue(-1, path)
+            action = "open directory" if os.path.isdir(path) else "open or create directory"
+            raise exits.cannot(action, path, error) from None
 
     def listing(self) -> list[str]:
         return os.listdir(self.descriptor)
@@ -139,6 +155,24 @@ class Queue:
                 os.rename(draft, name, src_dir_fd=here, dst_dir_fd=here)
         except OSError:
             return
+
+
+class MissingQueue(Queue):
+    """A queue whose directory does not exist, and so holds no logs and no notes."""
+
+    is_missing = True
+
+    def listing(self) -> list[str]:
+        return []
+
+    def open(self, job_id: str) -> Log | None:
+        return None
+
+    def identity(self) -> str:
+        return ""
+
+    def read_note(self, subject: str) -> str:
+        return ""
 
 
 def typed_ids(arguments: Arguments) -> list[str]:
