@@ -10,6 +10,7 @@ from common.streams import output
 
 POLL_INTERVAL = 0.25
 _IN_MODIFY = 0x2
+_IN_ATTRIB = 0x4
 _IN_MOVED_TO = 0x80
 _IN_CREATE = 0x100
 _IN_Q_OVERFLOW = 0x4000
@@ -44,8 +45,14 @@ class Changes:
         if self._inotify < 0 or self._libc.inotify_add_watch(self._inotify, path, events) < 0:
             self._must_poll = True
 
-    def watch_queue(self, directory: int) -> None:
-        self._watch(directory, _IN_MOVED_TO | _IN_CREATE)
+    def watch_queue(self, directory: int, starts: bool) -> None:
+        """Watch for new jobs, and with `starts` for the execute bit or a write on any log."""
+        self._watch(directory, _IN_MOVED_TO | _IN_CREATE | starts * (_IN_ATTRIB | _IN_MODIFY))
+
+    def pause(self) -> None:
+        """Sleep for a moment, while there is nothing to watch yet."""
+        if self._poller.poll(POLL_INTERVAL * 1000):
+            raise BrokenPipeError
 
     def watch_job(self, log: Log) -> threading.Event:
         """Watch the log for output, and return an event that is set when the job is over."""
@@ -63,7 +70,7 @@ class Changes:
         return over
 
     def wait(self) -> list[str] | None:
-        """Wait for a change. Returns the names new in the queue, or None if we cannot tell."""
+        """Wait for a change. Returns the names that it concerns, or None if we cannot tell."""
         events = b""
         for descriptor, _ in self._poller.poll(POLL_INTERVAL * 1000 if self._must_poll else None):
             if descriptor == 1:

@@ -1,5 +1,6 @@
 """Following jobs as they run."""
 
+import fcntl
 import os
 import signal
 from pathlib import Path
@@ -77,3 +78,30 @@ def test_a_status_line_that_comes_after_the_lock_is_gone_is_shown(spawn):
     with log.open("a") as file:
         file.write("\n[exited with status 1.]\n")
     assert follower.stdout.read() == b"\n\n[exited with status 1.]\n"
+
+
+def test_parallel_jobs_show_at_once_in_whole_lines(spawn):
+    follower = spawn("nqtail", "-p", "-f", "--dir", "q")
+    script = f"echo begun; printf half; {await_file('go')}; echo ' whole'"
+    first = nq("--dir", "q", "-j2", "sh", "-c", script)
+    read_through(follower, f"{first}\tbegun")
+    second = nq("--dir", "q", "-j2", "echo", "meanwhile")
+    read_through(follower, f"{second}\tmeanwhile")
+    touch("go")
+    read_through(follower, f"{first}\thalf whole")
+    nq("--dir", "q", "-w")
+
+
+@pytest.mark.parametrize("options", ["", "-p"])
+def test_more_jobs_than_descriptors(spawn, options):
+    logs = [Path(f",19000000000.{pid}").open("w") for pid in range(100, 200)]  # noqa: SIM115
+    for log in logs:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        print("exec nq true", file=log, flush=True)
+    follower = spawn("sh", "-c", f"ulimit -n 24; exec nqtail {options}")
+    read_through(follower, "exec nq true")
+    for log in reversed(logs):
+        with log:
+            log.write("\n[exited with status 0.]\n")
+    assert follower.stdout.read().count(b"[exited with status 0.]") == 100
+    assert follower.wait() == 0
