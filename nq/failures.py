@@ -60,7 +60,7 @@ def any_before(queue: Queue, job_id: str) -> str:
 
     def counts(log: Log) -> bool:
         # A rerun that comes after this job has mended nothing yet.
-        return log.name < job_id and not "" < notes.read(log, "rerun") < job_id
+        return log.name < job_id and not "" < notes.read(log, "rerun") <= job_id
 
     for log in in_queue(queue):
         if counts(log):
@@ -69,3 +69,21 @@ def any_before(queue: Queue, job_id: str) -> str:
         if counts(log) and not notes.read(log, "reported"):
             return log.name
     return ""
+
+
+def latest_run(queue: Queue, typed: str) -> str:
+    """The id of the job that last ran this one again, or else `typed` itself."""
+    while log := queue.locate(typed):
+        successor = notes.read(log, "rerun")
+        log.close()
+        if not is_id(successor) or successor <= log.name:
+            break
+        typed = successor
+    return typed
+
+
+def mark_reported(queue: Queue, names: list[str]) -> None:
+    reported = set(map(os.path.basename, names))
+    for log in moved_away(queue):
+        if log.name in reported:
+            notes.write(log, "reported", "yes")
