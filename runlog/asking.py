@@ -7,7 +7,7 @@ import time
 from common.cli import durations, exits
 from common.cli.options import Arguments
 from common.streams import output
-from runlog import history, reading
+from runlog import files, reading
 from runlog.reading import Run
 from runlog.record import without_secrets
 
@@ -19,10 +19,10 @@ def answer(mode: str, arguments: Arguments) -> int:
     label, command = arguments.text("--label"), arguments.operands
     if label and command:
         raise exits.Failure(f"{mode} runs no command; put its options first: '{command[0]}'")
-    root = history.root_of(arguments.text("--dir"))
+    root = files.root_of(arguments.text("--dir"))
     asked = exits.printable(label or shlex.join(without_secrets(command)))
     if asked:
-        groups = [reading.runs_in(f"{root}/{history.key_of(label, command)}")]
+        groups = [reading.runs_in(f"{root}/{files.key_of(label, command)}")]
     else:
         groups = sorted(reading.all_labels(root), key=lambda runs: _name(runs[-1]))
     if mode == "--check":

@@ -3,51 +3,27 @@
 import os
 
 from common.cli import exits
-from common.state import directories, keys, locks
+from common.state import directories, locks
 from common.streams import output
+from runlog.files import (
+    FINISHED,
+    LOCK,
+    OUTPUT,
+    RECENT_OUTPUTS,
+    RUNNING,
+    key_of,
+    read,
+    replace,
+    root_of,
+)
 from runlog.record import Record, to_line
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-FINISHED, LOCK = "history.jsonl", "lock"
-# After a run's id: its record while it runs, which it keeps flocked, and the end of its output.
-RUNNING, OUTPUT = ".running.json", ".output.json"
-RECENT_OUTPUTS = 20
 # The lock is held for a millisecond, unless its holder was suspended.
 LOCK_PATIENCE = 5.0
-
-
-def root_of(chosen: str) -> str:
-    if chosen:
-        return directories.typed_path(chosen)
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return f"{state if os.path.isabs(state) else os.path.expanduser('~/.local/state')}/runlog"
-
-
-def key_of(label: str, command: list[str]) -> str:
-    return keys.of_label(label) if label else keys.of_fields(command)
-
-
-def read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except FileNotFoundError:
-        return b""
-
-
-def replace(path: str, data: bytes) -> None:
-    """Change a file at once for every reader. The caller is its only writer."""
-    draft = f"{path}.new"
-    try:
-        with open(directories.open_file(draft, os.O_WRONLY | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(data)
-        os.rename(draft, path)
-    except OSError:
-        directories.remove(draft)
-        raise
 
 
 class History:

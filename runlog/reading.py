@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from runlog.history import FINISHED, OUTPUT, RUNNING, read
+from runlog.files import FINISHED, OUTPUT, RUNNING, read
 from runlog.record import NO_FAILURES, SUCCESSES
 from runlog.retention import read_unfinished
 

@@ -4,7 +4,7 @@ import fcntl
 import os
 
 from common.state import directories, locks
-from runlog.history import FINISHED, OUTPUT, RECENT_OUTPUTS, RUNNING, read, replace
+from runlog.files import FINISHED, OUTPUT, RECENT_OUTPUTS, RUNNING, read, replace
 from runlog.record import NO_FAILURES, SUCCESSES, id_of, outcome_of
 
 
