@@ -15,6 +15,7 @@ GROUPS = {
     "start-up": [wrappers.start_up],
     "bulk": [wrappers.bulk],
     "nq": [jobs.nq],
+    "nq-batch": [jobs.batch],
     "lq": [lines.throughput, lines.memory, lines.uploads],
     "lq-work": [lines.worker],
     "sqlock": [locks.sqlock],

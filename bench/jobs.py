@@ -25,12 +25,15 @@ def one_job(program, directory):
     return shell(f"export NQDIR={directory}; {program} -c true && {program} -w")
 
 
-def pss_of_a_waiting_job():
+def pss_of_a_waiting_job(jobs=1):
     """The job's process and its supervisor's."""
-    ids = [output_of("nq", "--dir", "waiting", "sleep", "600") for _ in range(WAITING + 1)]
+    ids = [
+        output_of("nq", "--dir", "waiting", f"-j{jobs}", "sleep", "600")
+        for _ in range(WAITING + jobs)
+    ]
     try:
         time.sleep(1)
-        pids = [int(job_id.partition(".")[2]) for job_id in ids[1:]]
+        pids = [int(job_id.partition(".")[2]) for job_id in ids[jobs:]]
         pids += [processes.parent_of(pid) for pid in pids]
         return sum(megabytes(pid, "smaps_rollup", "Pss:") for pid in pids) / WAITING
     finally:
@@ -58,3 +61,19 @@ def nq():
     yield missing(work, C_NQ) or compared(work, times["empty"], "C nq", times["C empty"])
     yield missing(work, "tsp") or compared(work, times["empty"], "task-spooler", times["tsp"])
     yield sized(f"a waiting nq job, one of {WAITING} (PSS)", pss_of_a_waiting_job(), 0.5)
+
+
+def batch():
+    def each(count):
+        return shell(f"export NQDIR=$(mktemp -dp .); seq {count} | nq -q -j2 --each true && nq -w")
+
+    work, peer = "300 runs of `true` by `nq -j 2 --each`", "parallel -j2 --joblog log true"
+    commands = {300: each(300)} | (
+        {} if missing("", "parallel") else {peer: shell(f"seq 300 | {peer}")}
+    )
+    times = in_turn(commands, rounds=3) | in_turn({3000: each(3000)}, rounds=1)
+    yield missing(work, "parallel") or compared(work, times[300], f"`{peer}`", times[peer], 2)
+    yield compared("3,000 of them", times[3000], "300", times[300], at_most=12)
+    yield sized(
+        f"a job that waits with `-j 2`, one of {WAITING} (PSS)", pss_of_a_waiting_job(2), 0.6
+    )

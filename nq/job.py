@@ -3,82 +3,116 @@
 import fcntl
 import os
 import stat
+import time
 
 from common.cli import exits
-from common.jobs import joblog
+from common.jobs import joblog, notes
 from common.jobs.joblog import Log
 from common.process import descriptors, executable, loop
 from common.state import locks
-from nq import flock
+from nq import failures, flock, order, turn
 from nq.state import Job
+from nq.turn import Obstacle
+from nq.watch import Watch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import NoReturn
 
-
-def find_blockers(job: Job, listing: list[str]) -> list[Log]:
-    """Earlier jobs of which one must end before this one can start. Empty if it can start now.
-
-    They are the newest that are unfinished: those tend to end last, so we wake least often.
-    """
-    found = []
-    for log in job.queue.unfinished(listing, before=job.id):
-        found.append(log)
-        if len(found) == job.max_jobs:
-            return found
-    for log in found:
-        log.close()
-    return []
+# A wait shorter than this is not worth parking the supervisor, which costs a start of Python.
+BRIEF_WAIT = 0.25
 
 
-def run(job: Job, blockers: list[Log]) -> "NoReturn":
-    """Wait until no earlier job is in the way, and exec the command.
-
-    A job that parks while it waits enters here again, from `nq.park.wake`.
-    """
-    while blockers:
-        _wait_for_any(job, blockers)
-        blockers = find_blockers(job, job.queue.listing())
-    previous = job.prerequisite
-    failed = previous if previous and previous.wait_for_returncode() != 0 else None
-    os.close(job.waiting_lock)  # Wakes the supervisor.
-    _mark_running()
-    if failed:
-        raise exits.Failure(f"skipped, as the job before did not succeed: {failed.name}")
-    _exec_command(job)
-
-
-def _wait_for_any(job: Job, blockers: list[Log]) -> None:
-    _drop_inherited_locks(blockers)
-    if len(blockers) > 1:
-        first = locks.lock_any([log.descriptor for log in blockers], mode=fcntl.LOCK_SH)
-        if first is not None:
-            locks.release(first)
-        return
-    flock.park(job, blockers[0].descriptor)
-    # We could not park, so wait in Python.
-    blockers[0].wait()
-    blockers[0].close()
-
-
-def _drop_inherited_locks(blockers: list[Log]) -> None:
-    """Close any blocker's log that we inherited, or we would wait for a lock that we hold.
-
-    That happens when one job submits another.
-    """
-    for descriptor in filter(os.get_inheritable, descriptors.all_open()):
-        writes = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_WRONLY
-        if writes and any(os.path.sameopenfile(descriptor, log.descriptor) for log in blockers):
-            os.close(descriptor)
-
-
-def _mark_running() -> None:
+def start_if_free(job: Job, listing: list[str]) -> Obstacle | None:
+    """With the directory locked: mark the job as running, or else say what is in its way."""
+    if obstacle := turn.find_obstacle(job, listing):
+        return obstacle
+    os.environ["NQSLOT"] = str(turn.take_slot(job))
+    notes.write(Log(job.id, 1, job.queue.descriptor), "started", str(time.time_ns() // 10**6))
     try:
         os.write(1, joblog.STARTED)
         os.fchmod(1, stat.S_IMODE(os.fstat(1).st_mode) | stat.S_IXUSR)
     except OSError:
         pass  # The command is run even if the disk is full.
+    if job.waiting_lock is not None:
+        turn.remove_marker(job.queue, job.id)
+        os.close(job.waiting_lock)  # Wakes the supervisor, and the next in line.
+    return None
+
+
+def resume(job: Job) -> "NoReturn":
+    """Go on after being parked."""
+    listing = job.queue.listing()
+    run(job, listing, _look(job, listing), lambda: None)
+
+
+def run(
+    job: Job, listing: list[str], obstacle: Obstacle | None, on_long_wait: "Callable[[], None]"
+) -> "NoReturn":
+    """Wait until nothing is in the way, and exec the command."""
+    watch = None
+    brief_until = loop.deadline_after(BRIEF_WAIT)
+    while obstacle:
+        if obstacle.park_on is not None:
+            if watch:
+                watch.close()
+                watch = None
+            on_long_wait()
+            _park(job, obstacle.park_on)
+        elif watch is None:
+            watch = Watch(job.queue)  # Look once more, as it hears only of later changes.
+        elif left := loop.remaining(brief_until):
+            watch.wait(left)
+        else:
+            on_long_wait()
+            _drop_inherited_locks(job, obstacle.blockers)
+            watch.wait_for_any(obstacle.blockers)
+        obstacle = _look(job, listing)
+    if watch:
+        watch.close()
+    _check_condition(job)
+    _exec_command(job)
+
+
+def _look(job: Job, listing: list[str]) -> Obstacle | None:
+    held = order.lock(job.queue)
+    try:
+        return start_if_free(job, listing)
+    finally:
+        locks.release(held)
+
+
+def _park(job: Job, awaited: int) -> None:
+    _drop_inherited_locks(job, [])
+    flock.park(job, awaited)
+    # We could not park, so wait in Python.
+    locks.lock(awaited, mode=fcntl.LOCK_SH)
+    os.close(awaited)
+
+
+def _drop_inherited_locks(job: Job, blockers: list[str]) -> None:
+    """Close the log of the job that submitted us, or we would wait for a lock that we hold."""
+    for log in filter(None, map(job.queue.open, [os.environ.get("NQJOBID", ""), *blockers])):
+        for descriptor in descriptors.all_open():
+            if _is_inherited_copy(descriptor, log):
+                os.close(descriptor)
+        log.close()
+
+
+def _is_inherited_copy(descriptor: int, log: Log) -> bool:
+    try:
+        writes = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_WRONLY
+        return bool(writes) and os.path.sameopenfile(descriptor, log.descriptor)
+    except OSError:
+        return False  # A thread has just closed it.
+
+
+def _check_condition(job: Job) -> None:
+    if (previous := job.prerequisite) and previous.wait_for_returncode() != 0:
+        raise exits.Failure(f"skipped, as the job before did not succeed: {previous.name}")
+    if job.needs_all_ok and (failed := failures.any_before(job.queue, job.id)):
+        raise exits.Failure(f"skipped, as an earlier job did not succeed: {failed}")
 
 
 def _exec_command(job: Job) -> "NoReturn":

@@ -69,6 +69,10 @@ def nq(arguments: Arguments) -> int:
     for option, needed in NEEDS.items():
         if arguments.has(option) and not arguments.has(needed):
             raise exits.Failure(f"{option} needs {needed}")
+    if not mode and arguments.has("--each"):
+        from nq.each import queue_each
+
+        return queue_each(arguments)
     if not mode:
         from nq.submit import Submission, submit
 

@@ -54,24 +54,20 @@ def last_submitted(queue: Queue) -> tuple[str, int | None]:
 def publish(queue: Queue, draft: str) -> tuple[JobId, Previous | None, list[str]]:
     """Add the job to the queue, by renaming its locked draft to an id after every other.
 
-    Returns the id, the job before it, and the names that were in the directory.
+    The caller holds the lock. Returns the id, the job before it, and the names that were there.
     """
-    held = lock(queue)
-    try:
-        listing = queue.listing()
-        newest = queue.newest(listing)
-        # Later than the newest log even within one millisecond, or with the clock set back.
-        earliest = JobId(newest.name).milliseconds + 1 if newest else 0
-        stamp = max(time.time_ns() // 10**6, earliest)
-        if newest and stamp > LAST_MILLISECOND:
-            raise exits.Failure(f"no id can follow this one; remove it: '{newest.name}'")
-        name = JobId.of(stamp, os.getpid())
-        previous = _previous(queue, newest)
-        os.rename(draft, name, src_dir_fd=queue.descriptor, dst_dir_fd=queue.descriptor)
-        queue.write_note("last", name)
-        return name, previous, listing
-    finally:
-        locks.release(held)
+    listing = queue.listing()
+    newest = queue.newest(listing)
+    # Later than the newest log even within one millisecond, or with the clock set back.
+    earliest = JobId(newest.name).milliseconds + 1 if newest else 0
+    stamp = max(time.time_ns() // 10**6, earliest)
+    if newest and stamp > LAST_MILLISECOND:
+        raise exits.Failure(f"no id can follow this one; remove it: '{newest.name}'")
+    name = JobId.of(stamp, os.getpid())
+    previous = _previous(queue, newest)
+    os.rename(draft, name, src_dir_fd=queue.descriptor, dst_dir_fd=queue.descriptor)
+    queue.write_note("last", name)
+    return name, previous, listing
 
 
 def _previous(queue: Queue, newest: Log | None) -> Previous | None:

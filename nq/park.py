@@ -16,7 +16,7 @@ def resume(arguments: Arguments) -> int:
     if isinstance(parked.waiter, Job):
         from nq import job
 
-        job.run(parked.waiter, job.find_blockers(parked.waiter, parked.waiter.queue.listing()))
+        job.resume(parked.waiter)
     from nq import supervisor
 
     return supervisor.supervise(parked.waiter)

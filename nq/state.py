@@ -28,24 +28,28 @@ class Job:
         job_id: JobId,
         command: list[str],
         *,
-        waiting_lock: int,
+        waiting_lock: int | None = None,
         max_jobs: int,
         prerequisite: Previous | None,
+        needs_all_ok: bool = False,
     ) -> None:
         self.queue = queue
         self.id = job_id
         self.command = command
-        # A descriptor that is flocked until the job starts or dies. The supervisor parks on it.
+        # A descriptor that is flocked until the job starts or dies. Others park on it.
         self.waiting_lock = waiting_lock
         # -j: the job starts when fewer than this many earlier ones are unfinished.
         self.max_jobs = max_jobs
         # --if-ok: the job that must have succeeded.
         self.prerequisite = prerequisite
+        # --if-all-ok: every earlier job must have succeeded.
+        self.needs_all_ok = needs_all_ok
 
     def descriptors(self) -> list[int]:
         """The descriptors that must stay open while it is parked."""
         log = self.prerequisite.log if self.prerequisite else None
-        return [self.queue.descriptor, self.waiting_lock, *([log.descriptor] if log else [])]
+        held = (self.queue.descriptor, self.waiting_lock, log.descriptor if log else None)
+        return [descriptor for descriptor in held if descriptor is not None]
 
     def to_fields(self) -> dict[str, object]:
         fields: dict[str, object] = {
@@ -53,6 +57,7 @@ class Job:
             "id": self.id,
             "waiting_lock_fd": self.waiting_lock,
             "max_jobs": self.max_jobs,
+            "needs_all_ok": "yes" if self.needs_all_ok else None,
         }
         if previous := self.prerequisite:
             fields["previous_id"] = previous.name
@@ -72,9 +77,10 @@ class Job:
             Queue(int(fields["queue_fd"])),
             JobId(fields["id"]),
             command,
-            waiting_lock=int(fields["waiting_lock_fd"]),
+            waiting_lock=int(fields["waiting_lock_fd"]) if "waiting_lock_fd" in fields else None,
             max_jobs=int(fields.get("max_jobs", 1)),
             prerequisite=previous,
+            needs_all_ok=bool(fields.get("needs_all_ok")),
         )
 
 

@@ -5,12 +5,13 @@ import os
 import stat
 
 from common.cli import exits
-from common.jobs import joblog
+from common.jobs import joblog, notes
+from common.jobs.joblog import Log
 from common.jobs.queuedir import Queue
 from common.process import descriptors, processes, signals
 from common.process.signals import signal
 from common.state import locks
-from nq import order
+from nq import order, turn
 from nq.state import Supervisor
 
 # Nothing tells us when a process leaves a session, so we poll, at growing intervals in seconds.
@@ -37,10 +38,12 @@ def supervise(state: Supervisor) -> int:
     try:
         _write_status(returncode)
         if state.id:
+            turn.remove_marker(state.queue, state.id)
             order.record_returncode(state.queue, state.id, returncode)
             _remove_or_move_log(state.queue, state.id, returncode == 0, state.remove_log)
     finally:
         locks.unlock(1)  # Exiting is not enough: a daemon that the job started may share the lock.
+        state.queue.announce_change()
     return 0
 
 
@@ -61,11 +64,16 @@ def _write_status(returncode: int) -> None:
 
 def _remove_or_move_log(queue: Queue, name: str, succeeded: bool, remove_log: bool) -> None:
     archive = os.environ.get("NQDONEDIR" if succeeded else "NQFAILDIR")
+    log = Log(name, 1, queue.descriptor)
     try:
         if succeeded and remove_log:
             os.unlink(name, dir_fd=queue.descriptor)
+            notes.remove(log)
         elif archive:
             _move(queue, name, archive)
+            if moved := joblog.open_log(f"{archive}/{name}"):
+                notes.copy(log, moved)
+            notes.remove(log)
     except OSError as error:
         action = "remove the log" if succeeded and remove_log else f"move the log to '{archive}'"
         exits.say(f"cannot {action}: {error.strerror}")

@@ -58,14 +58,14 @@ def test_notes_are_hidden_files_where_the_directory_takes_no_attributes():
         nq -cq true; nq -w; nq -cq --if-ok echo; nq -w
         nq -q false; nq -w; nq -q --if-ok touch ran; nq -w
         ls -A mounted; tail -qn1 failed/*"""
-    expected = ".nq-last\n[exited with status 1.]\n[exited with status 125.]\n"
+    expected = ".nq-last\n.nq-slots\n[exited with status 1.]\n[exited with status 125.]\n"
     assert outcome(on_file_system("-t ramfs", script)) == (0, expected, "")
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff\0 x", b",00000000001.1 --1", b"~ 0"])
 def test_damaged_notes_do_no_harm(damage):
     hold()
-    for note in ".nq-last", ".nq-finished":
+    for note in ".nq-last", ".nq-finished", ".nq-slots", ".nq-urgent", ".nq-jobs":
         Path(note).write_bytes(damage)
     wait_until_blocked(pid_of(nq("--if-ok", "true")))
     touch("go")

@@ -38,12 +38,13 @@ def test_sh_resubmits_any_arguments_exactly(words):
 def test_waiting_leaves_arguments_and_environment_as_they_were(locale):
     entries = ["A=\udcff", *locale, f"PATH={os.environ['PATH']}", "Z=é"]
     hold()
+    nq("true")
     job = run("env", "-i", *entries, "nq", "env", "WORD=é\udcfe").stdout.strip()
     wait_until_blocked(pid_of(job))
     touch("go")
     nq("-w")
     output = os.fsdecode(Path(job).read_bytes()).split("\n\n")[1]
-    assert output.split("\n") == [*entries, f"NQJOBID={job}", "WORD=é\udcfe"]
+    assert output.split("\n") == [*entries, "NQSLOT=1", f"NQJOBID={job}", "WORD=é\udcfe"]
 
 
 def test_waiting_leaves_descriptors_and_signals_as_they_were():
@@ -51,16 +52,18 @@ def test_waiting_leaves_descriptors_and_signals_as_they_were():
     submit = 'trap "" HUP; nq sh -c "$1" 7<<<hello'
     direct = sh(submit, look).stdout.strip()
     hold()
-    waited = sh(submit, look).stdout.strip()
-    wait_until_blocked(pid_of(waited))
+    head, parked = (sh(submit, look).stdout.strip() for _ in range(2))
+    for job in head, parked:
+        wait_until_blocked(pid_of(job))
     touch("go")
     nq("-w", "--status")
-    assert Path(waited).read_text() == Path(direct).read_text()
+    assert Path(head).read_text() == Path(parked).read_text() == Path(direct).read_text()
 
 
 @pytest.mark.parametrize("has_flock", [True, False])
 def test_job_and_supervisor_wait_as_flock_where_there_is_one(has_flock):
     hold()
+    nq("true")
     env = {} if has_flock else {"PATH": os.path.dirname(need("nq"))}
     job = nq(need("sh"), "-c", "exit 7", env=env)
     wait_until_blocked(pid_of(job))

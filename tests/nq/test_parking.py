@@ -7,7 +7,6 @@ import fcntl
 import os
 import shutil
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -46,10 +45,11 @@ class Installation:
         return result.stdout.strip()
 
     def park(self, *arguments, **options):
-        """Queue a job, and return its id once it and its supervisor both wait as flock(1)."""
+        """Queue a job, and return its id once it waits: as flock(1), unless it heads the line."""
         job = self.submit(*arguments, **options)
-        for pid in pid_of(job), parent_of(pid_of(job)):
-            wait_until(lambda pid=pid: read_proc(pid, "comm") == b"flock\n")
+        supervisor = parent_of(pid_of(job))
+        wait_until(lambda: read_proc(supervisor, "comm") == b"flock\n")
+        for pid in pid_of(job), supervisor:
             wait_until_blocked(pid)
             assert bytes(self.root) in read_proc(pid, "cmdline")
         return job
@@ -110,7 +110,9 @@ def test_a_job_keeps_its_arguments_locale_and_descriptors(installed, first_job, 
         options["pass_fds"] = [extra.fileno()]
         direct = installed.submit("-j2", *command, **options)
         nq("-w", direct)
+        installed.park("true")
         parked = installed.park(*command, **options)
+    assert read_proc(pid_of(parked), "comm") == b"flock\n"
     installed.upgrade()
     first_job.close()
     nq("-w", "--status", parked)
@@ -119,22 +121,12 @@ def test_a_job_keeps_its_arguments_locale_and_descriptors(installed, first_job, 
     assert output_of(parked) == output_of(direct)
 
 
-def test_a_job_that_wakes_too_early_parks_again(installed, first_job):
+def test_a_job_that_wakes_too_early_waits_again(installed, first_job):
     cancelled, last = installed.park("true"), installed.park("true")
     installed.upgrade()
     nq("-k", cancelled)
-
-    def is_parked_again():
-        """Whether it is flock(1), and the path that it was told to lock is the first log."""
-        words = read_proc(pid_of(last), "cmdline").decode().split("\0")
-        if words[0] != "flock":
-            return False
-        awaited = words[3].replace("/dev", f"/proc/{pid_of(last)}")
-        with suppress(OSError):  # It may be waking at this very moment.
-            return os.path.samefile(awaited, first_job.name)
-        return False
-
-    wait_until(is_parked_again)
+    wait_until(lambda: read_proc(pid_of(last), "comm") != b"flock\n")
+    wait_until_blocked(pid_of(last))
     assert states()[1:] == ["killed", "queued"]
     first_job.close()
     nq("-w", "--status", last)
