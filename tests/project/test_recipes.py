@@ -297,6 +297,28 @@ def test_a_download_queue(recipe, site, errors, status, logs):
     assert len(list(Path(".downloads").glob(",*"))) == logs
 
 
+def test_converting_a_folder_of_files(recipe):
+    names = ["a.raw", "bad one.raw", "it's $(here).raw", "two\nlines.raw", "z.raw"]
+    os.mkdir("photos")
+    for name in names:
+        Path("photos", name).write_text("" if name.startswith("bad") else name)
+    stand_in("convert.sh", 'echo >>runs; [ -s "$1" ] && cp "$1" "$1.jpg"')
+    export, *steps = recipe.splitlines()
+    queue, wait, list_failures, rerun, wait_again = (f"{export}; {step}" for step in steps)
+
+    assert outcome(sh(queue)) == SILENT_SUCCESS
+    assert sh(wait).returncode == 1
+    _headings, failure = sh(list_failures).stdout.splitlines()
+    assert failure.endswith(" ./convert.sh 'photos/bad one.raw'")
+
+    Path("photos/bad one.raw").write_text("bad one.raw")
+    assert len(sh(rerun).stdout.split()) == 1
+    assert outcome(sh(wait_again)) == SILENT_SUCCESS
+    assert sh(list_failures).stdout == sh(rerun).stdout == ""
+    assert [Path("photos", f"{name}.jpg").read_text() for name in names] == names
+    assert times_run() == len(names) + 1
+
+
 @pytest.mark.parametrize("lock_server", ["postgres"], indirect=True)
 def test_a_nightly_job_on_five_hosts(recipe, lock_server, spawn):
     stand_in("import.sh", f"echo >>runs; {await_file('go')}")
