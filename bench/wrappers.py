@@ -77,13 +77,16 @@ def bulk():
     # Each row: the command, what it is set beside, and the target.
     rows = {
         "prefix, 4M lines (200 MB)": ("prefix cat f", SED, 1.0),
+        "`prefix -`, the same data": ("cat f | prefix -", SED, 1.0),
         "prefix with `%n`": ("prefix -p %n cat f", SED, None),
         "prefix with `%e`": ("prefix -p %e cat f", SED, None),
         "watchdog, the same data": ("watchdog cat f", COPY, 1.0),
         "a memoize hit, the same data": ("memoize cat f", COPY, 0.4),
         "a memoize miss, the same data": ("memoize -r -l miss cat f", COPY, None),
     }
-    commands = {work: row[0].split() for work, row in rows.items()}
+    commands = {
+        work: shell(line) if "|" in line else line.split() for work, (line, *_) in rows.items()
+    }
     commands[COPY] = shell("cat f | cat")
     commands[SED] = shell("cat f | sed 's/^/2026-12-25T17:04:05\t/'")
     times = in_turn(commands, rounds=9)

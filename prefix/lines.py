@@ -8,8 +8,11 @@ import time
 
 from common.streams import output
 from common.streams.pump import Sink
-from common.streams.spool import Spool
 from prefix.template import Template
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from common.streams.spool import Spool
 
 # On a terminal, how long the start of a line waits for its end before it is shown.
 PROMPT_DELAY = 0.05
@@ -26,10 +29,26 @@ class Lines(Sink):
         self._lock = output.Lock(destination)
         self._to_terminal = os.isatty(destination)
         self._to_pipe = output.is_pipe(destination)
-        self._unfinished = Spool()
+        self._spool: Spool | None = None
         # The label of a line that the terminal shows in part, and the last byte that it shows.
         self._shown_label: bytes | None = None
         self._last_shown = b""
+
+    @property
+    def _unfinished(self) -> "Spool":
+        """The start of a line. Most runs never have one, and are spared the import."""
+        if self._spool is None:
+            from common.streams.spool import Spool
+
+            self._spool = Spool()
+        return self._spool
+
+    def _waiting(self) -> int:
+        """How many bytes wait for the end of their line."""
+        return self._spool.size if self._spool else 0
+
+    def counts_lines(self) -> bool:
+        return self._template.counts_lines()
 
     def begin(self, pid: int, source: int) -> None:
         self._template.pid = pid
@@ -50,7 +69,7 @@ class Lines(Sink):
     def flush(self) -> None:
         self.flush_at = None
         # The start of a UTF-8 character waits for its end, or another label could land inside it.
-        tail = self._unfinished.read(max(self._unfinished.size - 3, 0))
+        tail = self._unfinished.read(max(self._waiting() - 3, 0))
         held = tail[codecs.utf_8_decode(tail, "ignore", False)[1] :]
         with self._turn, self._lock:
             self._show_unfinished(omit=len(held))
@@ -58,23 +77,21 @@ class Lines(Sink):
             self._unfinished.write(held)
 
     def end(self) -> None:
-        if self._unfinished.size or self._shown_label is not None:
+        if self._waiting() or self._shown_label is not None:
             self.write(b"\n")
 
     def _write_lines(self, block: bytes) -> None:
         if self._to_terminal:
-            while block and (
-                self._shown_label is not None or self._unfinished.size or b"\r" in block
-            ):
+            while block and (self._shown_label is not None or self._waiting() or b"\r" in block):
                 line, newline, block = block.partition(b"\n")
                 self._show_unfinished(line + newline)
                 self._shown_label = None
-        elif self._unfinished.size > output.BLOCK:
+        elif self._waiting() > output.BLOCK:
             line, newline, block = block.partition(b"\n")
             output.write(self.destination, self._template.next_label())
             self._unfinished.send(self.destination)
             output.write(self.destination, line + newline)
-        elif self._unfinished.size:
+        elif self._waiting():
             block = self._unfinished.read(0) + block
             self._unfinished.clear()
         if block:
@@ -93,7 +110,7 @@ class Lines(Sink):
             output.write(self.destination, view[start:])
 
     def _show_unfinished(self, ending: bytes = b"", omit: int = 0) -> None:
-        size = self._unfinished.size - omit
+        size = self._waiting() - omit
         for offset in range(0, size, output.BLOCK):
             text = self._unfinished.read(offset)[: size - offset]
             if offset + len(text) == size:

@@ -4,7 +4,7 @@ import _thread
 import os
 
 from common import program
-from common.cli.options import FOREGROUND, Arguments, Option
+from common.cli.options import FOREGROUND, Arguments, Option, whole_number
 from common.cli.tool import Tool
 from common.process import descriptors
 from common.process.child import Child
@@ -20,9 +20,18 @@ OPTIONS = (
     Option("-e --also-stderr"),
     Option("-s --stream"),
     Option("-u --utc"),
+    Option("--pad", "N"),
+    Option("--color", "WHEN", choices="auto always never"),
+    Option("--json"),
     Option("--pty"),
     FOREGROUND,
 )
+
+
+def color_choice(text: str) -> str:
+    if text not in ("auto", "always", "never"):
+        raise ValueError("expected auto, always or never")
+    return text
 
 
 class Settings:
@@ -33,35 +42,52 @@ class Settings:
         self.mark_streams = arguments.has("--stream")
         self.also_stderr = self.mark_streams or arguments.has("--also-stderr")
         self.utc = arguments.has("--utc")
+        self.pad = arguments.get("--pad", whole_number(0, 1000), 0)
+        self.color = arguments.get("--color", color_choice, "never")
+        self.json = arguments.has("--json")
         self.pty = arguments.has("--pty")
 
 
-def template_for(settings: Settings, marker: bytes) -> Template:
-    return Template(
-        os.fsencode(settings.template),
-        before=marker if settings.mark_streams else b"",
-        after=os.fsencode(settings.delimiter),
-        utc=settings.utc,
-    )
+def lines_for(settings: Settings, stream: int, turn: _thread.LockType) -> Lines:
+    text, after = os.fsencode(settings.template), os.fsencode(settings.delimiter)
+    if settings.json:
+        from prefix.records import Records
+
+        return Records(stream, text, settings.utc, turn)
+    before = (b"STDOUT| " if stream == 1 else b"STDERR| ") if settings.mark_streams else b""
+    if settings.pad or settings.color != "never":
+        from prefix.styled import Styled, shows_color
+
+        color = shows_color(settings.color, stream)
+        return Lines(stream, Styled(text, before, after, settings.utc, settings.pad, color), turn)
+    return Lines(stream, Template(text, before, after, settings.utc), turn)
 
 
 def label_streams(settings: Settings) -> tuple[Lines, Lines | None]:
     # A record lock does not exclude our own other thread.
     turn = _thread.allocate_lock()
-    template = template_for(settings, b"STDOUT| ")
-    stdout = Lines(1, template, turn)
+    stdout = lines_for(settings, 1, turn)
     if not settings.also_stderr:
         return stdout, None
+    kept_apart = settings.mark_streams or settings.json or stdout.counts_lines()
     if not output.same_destination(1, 2):
         turn = _thread.allocate_lock()
-    elif not (settings.mark_streams or template.counts_lines() or descriptors.was_closed(1)):
+    elif not (kept_apart or descriptors.was_closed(1)):
         return stdout, stdout  # Only one pipe for both keeps the order of the lines.
-    return stdout, Lines(2, template_for(settings, b"STDERR| "), turn)
+    return stdout, lines_for(settings, 2, turn)
 
 
 def prefix(arguments: Arguments) -> int:
     settings = Settings(arguments)
     stdout, stderr = label_streams(settings)
+    if settings.command.words[0] == "-":
+        from prefix import stdin
+
+        return stdin.label(arguments, stdout)
+    if settings.pty:
+        from common.streams import pty
+
+        settings.command.variables |= pty.NO_PAGERS
     return Child(settings.command, Capture(stdout, stderr, settings.pty)).finish().exit
 
 

@@ -108,6 +108,10 @@ def watchdog(arguments: Arguments) -> int:
     if settings.watch_stderr and not output.same_destination(1, 2):
         streams.append(Watched(2))
     stderr = streams[-1] if settings.watch_stderr else None
+    if settings.pty:
+        from common.streams import pty
+
+        settings.command.variables |= pty.NO_PAGERS
     child = Child(settings.command, Capture(streams[0], stderr, settings.pty))
     if stalls(child, streams, settings.idle):
         handle_stall(settings, child)

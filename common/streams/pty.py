@@ -5,6 +5,13 @@ import termios
 
 _DEFAULT_SIZE = (24, 80)
 
+# For a command whose stdout is a pseudo-terminal, where nobody could answer a pager. A program's
+# own variable outranks both PAGER and its configuration, such as git's core.pager.
+NO_PAGERS = {
+    f"{program}PAGER": "cat"
+    for program in ("", "GIT_", "MAN", "SYSTEMD_", "PSQL_", "GH_", "AWS_", "BAT_", "DELTA_")
+}
+
 
 def open_for_output() -> tuple[int, int]:
     """A pseudo-terminal that passes bytes unchanged: our end, and the command's."""

@@ -15,6 +15,7 @@ from common.process.launch import Command
 from common.process.signals import signal
 from common.streams import output
 from common.streams.capture import Capture
+from common.streams.pty import NO_PAGERS
 from lq.client.display import Display
 from lq.client.leases import Leases
 from lq.client.remote import STATES, Lease, Remote, Verdict
@@ -119,6 +120,8 @@ class Worker:
             quick=self._runs_are_brief,
         )
         sinks = self._display.sink_for(1), self._display.sink_for(2)
+        if sinks[0]:
+            command.variables |= NO_PAGERS
         child = Child(
             command, Capture(*sinks, pty=True) if any(sinks) else None, stdin=self._nothing
         )
