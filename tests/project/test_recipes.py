@@ -80,6 +80,10 @@ class Pages(BaseHTTPRequestHandler):
         fault = faults.pop(0) if faults else None
         if fault == "hang":
             self.rfile.read()
+        elif fault == "busy":
+            self.send_response(429)
+            self.send_header("retry-after", "3")
+            self.end_headers()
         elif fault == "error":
             self.send_error(503)
         else:
@@ -218,6 +222,14 @@ def test_polling_until_a_service_is_up(recipe, site):
     stand_in("migrate.sh", 'curl -fsS "$SITE/migrated"')
     assert outcome(sh(recipe)) == (0, page("migrated"), "")
     assert site.requests == ["health"] * 3 + ["migrated"]
+
+
+def test_an_api_that_sends_retry_after(recipe, site):
+    site.faults["api"] = ["busy"]
+    result = sh(recipe)
+    assert (result.returncode, result.stdout) == (0, page("api"))
+    first, second = site.times
+    assert second - first >= 3
 
 
 def test_a_rate_limited_fan_out(recipe, site):
