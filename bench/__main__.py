@@ -14,6 +14,7 @@ from bench.measure import output_of
 GROUPS = {
     "start-up": [wrappers.start_up],
     "bulk": [wrappers.bulk],
+    "dependencies": [wrappers.dependencies],
     "nq": [jobs.nq],
     "nq-batch": [jobs.batch],
     "lq": [lines.throughput, lines.memory, lines.uploads],

@@ -107,3 +107,24 @@ def bulk():
         times = in_turn({work: ["prefix", "cat", "f"], "ts": shell("cat f | ts")}, rounds=3)
         row = compared(work, times[work], "ts", times["ts"])
     yield row
+
+
+def dependencies():
+    for number in range(10_000):
+        Path(f"tree/{number // 100}").mkdir(parents=True, exist_ok=True)
+        Path(f"tree/{number // 100}/{number}.c").write_text("int x;\n")
+    write_lines("f", 4_000_000)
+    hit = ["memoize", "echo", "hi"]
+    commands = {"hit": hit, "dep": ["memoize", "--dep", "tree", *hit[1:]]}
+    times = in_turn(commands | {"find": ["find", "tree", "-printf", "%p %s %T@\\n"]}, rounds=15)
+    allowed = 2 * times["find"] + times["hit"]
+    yield compared(
+        "a hit with `--dep` on 10,000 files",
+        times["dep"],
+        "twice `find -printf`, and a plain hit",
+        allowed,
+        1.0,
+    )
+    commands = {"hash": ["memoize", "--hash", "f", *hit[1:]], "sum": ["sha256sum", "f"]}
+    times = in_turn(commands, rounds=3)
+    yield compared("a hit with `--hash` of 200 MB", times["hash"], "sha256sum", times["sum"], 1.2)

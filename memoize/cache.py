@@ -13,6 +13,8 @@ SUFFIX = ".stdout"
 PARTIAL = ".partial"
 # `.NAME.named` says that we wrote NAME although the user chose that name.
 NAMED = ".named"
+# `.NAME.failure` is an entry too, for --cache-failure. `.NAME.about` describes an entry.
+FAILURE, ABOUT = ".failure", ".about"
 
 
 def beside(path: str, suffix: str) -> str:
@@ -23,7 +25,8 @@ def beside(path: str, suffix: str) -> str:
 class Entry:
     """An entry as it was when opened: replacing it does not disturb a reader."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, path: str, descriptor: int) -> None:
+        self.path = path
         self.descriptor = descriptor
         status = os.fstat(descriptor)
         self.is_file = stat.S_ISREG(status.st_mode)
@@ -37,7 +40,7 @@ class Entry:
 
 def open_entry(path: str) -> Entry | None:
     try:
-        entry = Entry(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
+        entry = Entry(path, os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ELOOP, errno.EACCES):
             return None  # Missing, or damaged in a way that the next commit mends.
@@ -48,5 +51,5 @@ def open_entry(path: str) -> Entry | None:
 
 
 def forget(path: str) -> None:
-    directories.remove(path)
-    directories.remove(beside(path, NAMED))
+    for each in path, beside(path, ABOUT), beside(path, NAMED):
+        directories.remove(each)

@@ -11,16 +11,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 
+class Busy(exits.Failure):
+    """Another run is writing the entry, and we cannot wait for it."""
+
+
 class Draft:
     """The next version of an entry, and the sole right to write it."""
 
-    def __init__(self, locate: "Callable[[], str]", user_named: bool) -> None:
+    def __init__(self, locate: "Callable[[], str]", user_named: bool, waits: bool = True) -> None:
         """Wait for whoever is writing the entry now. `locate` gives the entry's path."""
         self._user_named = user_named
         self._held = True
         while True:
             self.descriptor = directories.despite_removal(lambda: self._open(locate()))
             if not locks.try_lock(self.descriptor):
+                if not waits:
+                    raise Busy("another run is writing this entry")
                 self._wait_for_writer()
             # Its holder renames or unlinks a draft before letting go.
             if locks.is_at(self.descriptor, self._path):
@@ -47,11 +53,12 @@ class Draft:
         from common.state import holders
 
         if holders.held_by_ancestor(self.descriptor):
-            raise exits.Failure(f"a parent process is writing this same entry: '{self.entry_path}'")
+            raise Busy(f"a parent process is writing this same entry: '{self.entry_path}'")
         exits.log("waiting for another run of this command")
         locks.lock(self.descriptor)
 
-    def commit(self) -> None:
+    def commit(self, path: str, describe: "Callable[[], None]") -> None:
+        """Make it the entry at that path, once `describe` has written what goes beside it."""
         try:
             directories.set_in_use(self.descriptor, False)
             if os.fstat(self.descriptor).st_size:
@@ -60,8 +67,9 @@ class Draft:
             if not locks.is_at(self.descriptor, self._path):
                 return  # The cache was removed meanwhile.
             if self._user_named:
-                os.close(directories.open_shared(beside(self.entry_path, NAMED), 0o600))
-            os.rename(self._path, self.entry_path)
+                os.close(directories.open_shared(beside(path, NAMED), 0o600))
+            describe()
+            os.rename(self._path, path)
         except (OSError, exits.Failure) as error:
             if not locks.is_at(self.descriptor, self._path):
                 return

@@ -14,11 +14,12 @@ if TYPE_CHECKING:
 class Fill(Sink):
     destination = 1
 
-    def __init__(self, draft: Draft, streaming: bool) -> None:
+    def __init__(self, draft: Draft | exits.Failure, streaming: bool) -> None:
+        """In place of the draft, it may be given the reason that there is none."""
         self.size = 0
         # Why the entry could not be written, if so.
         self.failure: exits.Failure | None = None
-        self._draft = draft
+        self._file, self._path = -1, ""
         self._streaming = streaming
         # What came after that failure, if it is not to be streamed.
         self._rest: Spool | None = None
@@ -27,6 +28,10 @@ class Fill(Sink):
         self._grew = loop.Semaphore()
         self._caught_up = loop.Semaphore()
         self._follower: loop.Task | None = None
+        if isinstance(draft, Draft):
+            self._file, self._path = draft.descriptor, draft.entry_path
+        else:
+            self._do_without_entry(draft)
 
     def write(self, data: bytes) -> None:
         if self._follower:
@@ -38,22 +43,24 @@ class Fill(Sink):
                 output.write(1, data)
             return
         try:
-            output.write_at(self._draft.descriptor, data, self.size)
+            output.write_at(self._file, data, self.size)
         except OSError as error:
-            self.failure = exits.cannot("write the cache entry", self._draft.entry_path, error)
-            # The output matters more than the entry: carry on without one.
-            if self._streaming:
-                self._follow_to_end()
-                self._caught_up.wait()
-            else:
-                from common.streams import spool
-
-                self._rest = spool.Spool()
+            self._do_without_entry(exits.cannot("write the cache entry", self._path, error))
             self.write(data)
             return
         self.size += len(data)
         if self._streaming:
             self._wake_follower()
+
+    def _do_without_entry(self, failure: exits.Failure) -> None:
+        self.failure = failure
+        if not self._streaming:
+            from common.streams import spool
+
+            self._rest = spool.Spool()
+        elif self.size:
+            self._follow_to_end()
+            self._caught_up.wait()
 
     def deliver(self, timeout: float | None) -> None:
         """Wait until stdout has had everything."""
@@ -76,7 +83,7 @@ class Fill(Sink):
             while not (self._full and self._sent == self.size):
                 self._grew.wait()
                 end = self.size
-                output.send_file(1, self._draft.descriptor, self._sent, end)
+                output.send_file(1, self._file, self._sent, end)
                 self._sent = end
         finally:
             self._caught_up.post()

@@ -10,7 +10,7 @@ from common.process.signals import signal
 from common.streams import output
 
 
-def digest() -> tuple[str, int | None]:
+def digest(always_copies: bool) -> tuple[str, int | None]:
     """The hash of all of stdin, and where the command can read it again if not there."""
     import hashlib
 
@@ -18,18 +18,18 @@ def digest() -> tuple[str, int | None]:
 
     hashed = hashlib.sha256()
     start = _offset()
+    copies = always_copies or start is None
     copy = Spool()
     while True:
         select.select([0], [], [])  # Someone may have made it non-blocking.
         if not (data := os.read(0, output.BLOCK)):
             break
         hashed.update(data)
-        if start is None:
+        if copies:
             copy.write(data)
     if start is not None:
         os.lseek(0, start, os.SEEK_SET)
-        return hashed.hexdigest(), None
-    return hashed.hexdigest(), copy.as_input()
+    return hashed.hexdigest(), copy.as_input() if copies else None
 
 
 def _offset() -> int | None:

@@ -267,6 +267,28 @@ def test_stall_escalation(recipe):
     assert "sync.sh" in tree
 
 
+def test_a_shell_prompt_that_never_waits(recipe):
+    def prompt():
+        return sh(f'{recipe}\necho "${{PS1@P}}"').stdout.split()[0]
+
+    stand_in("status.sh", "echo old")
+    assert prompt() == "old"
+    stand_in("status.sh", f"{await_file('go')}; echo new")
+    (entry,) = Path(os.environ["XDG_RUNTIME_DIR"]).glob("memoize/*.stdout")
+    os.utime(entry, (time.time() - 60,) * 2)
+    assert prompt() == "old"
+    touch("go")
+    wait_until(lambda: prompt() == "new")
+
+
+def test_a_ci_step_cached_by_content(recipe):
+    stand_in("lint.sh", "echo >>runs; echo warning >&2")
+    checkout = "rm -rf src; mkdir src; echo $1 >src/a.py; echo x >a.toml"
+    for content, runs in ("one", 1), ("one", 1), ("two", 2):
+        assert outcome(sh(f"{checkout}; {recipe}", content)) == (0, "", "warning\n")
+        assert times_run() == runs
+
+
 def test_a_monitored_nightly_job(recipe):
     job, check = map(as_cron, recipe.splitlines())
     os.environ["XDG_STATE_HOME"] = f"{os.getcwd()}/.local/state"

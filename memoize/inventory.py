@@ -1,0 +1,129 @@
+"""Listing and removing the entries that memoize wrote, and nothing else."""
+
+import os
+import time
+
+from common.cli import durations, exits
+from common.state import directories, locks
+from common.streams import output
+from memoize import about, cache
+from memoize.cache import ABOUT, FAILURE, NAMED, PARTIAL, SUFFIX, beside
+from memoize.settings import Settings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+class Item:
+    """An entry, and what is known of it."""
+
+    def __init__(self, path: str, status: os.stat_result, now: float) -> None:
+        self.path = path
+        self.age = now - status.st_mtime
+        self.bytes = status.st_size
+        self.label: str | None = None
+        self.command: list[str] | None = None
+        self.status = 0
+        if entry := cache.open_entry(path):
+            if known := about.read(entry):
+                self.label, self.command = known.label or None, known.command
+                self.status = known.status
+                self.bytes += known.stderr_size
+                os.close(known.descriptor)
+            os.close(entry.descriptor)
+
+
+def _files(directory: str) -> "Iterator[str]":
+    try:
+        found = list(os.scandir(directory))
+    except FileNotFoundError:
+        return
+    for each in found:
+        if each.is_file(follow_symlinks=False):
+            yield each.path
+        elif each.is_dir(follow_symlinks=False) and _is_key(each.name):
+            yield from _files(each.path)
+
+
+def _items(paths: list[str]) -> list[Item]:
+    """Oldest first."""
+    items, now = [], time.time()
+    for path in filter(_is_entry, paths):
+        try:
+            items.append(Item(path, os.stat(path), now))
+        except FileNotFoundError:
+            continue
+    return sorted(items, key=lambda item: -item.age)
+
+
+def _is_key(name: str) -> bool:
+    return len(name) == 64 and not name.strip("0123456789abcdef")
+
+
+def _is_entry(path: str) -> bool:
+    name = os.path.basename(path)
+    if name.startswith(".") and name.endswith(SUFFIX + FAILURE):
+        name = name[1:].removesuffix(FAILURE)
+    if not name.endswith(SUFFIX):
+        return False
+    return _is_key(name.removesuffix(SUFFIX)) or os.path.exists(beside(path, NAMED))
+
+
+def sweep(settings: Settings) -> None:
+    """Remove the entries that the settings rule out, and what killed writers left."""
+    paths = list(_files(settings.cache_directory()))
+    items = _items(paths)
+    total, removed = sum(item.bytes for item in items), 0
+    for item in items:
+        is_old = settings.prune is not None and item.age >= settings.prune
+        if (
+            settings.clears
+            or is_old
+            or (settings.max_size is not None and total > settings.max_size)
+        ):
+            cache.forget(item.path)
+            total, removed = total - item.bytes, removed + 1
+    for path in paths:
+        directory, name = os.path.split(path)
+        if name.startswith(".") and name.endswith(SUFFIX + PARTIAL):
+            _remove_if_abandoned(path)
+        elif name.startswith(".") and name.endswith(SUFFIX + ABOUT):
+            entry = f"{directory}/{name[1:].removesuffix(ABOUT)}"
+            # The draft first, as that is renamed to the entry.
+            if _is_entry(entry) and not any(map(os.path.lexists, (beside(entry, PARTIAL), entry))):
+                directories.remove(path)
+    exits.log(f"removed {removed} entries")
+
+
+def _remove_if_abandoned(path: str) -> None:
+    try:
+        # NFS locks only files open for writing.
+        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except (FileNotFoundError, PermissionError):
+        return  # It has been committed, or is another user's.
+    if locks.try_lock(descriptor) and locks.is_at(descriptor, path):
+        directories.remove(path)
+    os.close(descriptor)
+
+
+def show(settings: Settings, as_json: bool) -> int:
+    import json
+    import shlex
+
+    items = _items(list(_files(settings.cache_directory())))
+    for item in items:
+        item.label, item.age = item.label or settings.label or None, round(item.age, 3)
+    if as_json:
+        output.write(1, f"{json.dumps(list(map(vars, items)), indent=2)}\n".encode())
+        return 0
+    rows = [("AGE", "BYTES", "STATUS", "LABEL", "COMMAND")]
+    for item in items:
+        texts = item.label or "-", shlex.join(item.command) if item.command else "-"
+        label, command = map(exits.printable, texts)
+        rows.append((durations.show(item.age), str(item.bytes), str(item.status), label, command))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    if items:
+        output.write(1, "".join(f"{line}\n" for line in lines).encode())
+    return 0
