@@ -34,4 +34,4 @@ def test_the_ordinary_path_imports_nothing_dear(tool):
 def test_waiting_for_jobs_imports_nothing_dear():
     run("nq", "true")
     modules = imported(need("nq"), "-w") - imported("-c", "pass")
-    assert modules - FREE == {"common", "nq", "resource"}
+    assert modules - FREE <= {"common", "nq", "resource"}

@@ -410,8 +410,8 @@ def test_examples_in_the_help(help_text):
         need("curl")
     result = sh(f"set -e -o pipefail\n{examples}")
     assert result.returncode == 0, result.stderr
-    # lq says where it listens, and one of prefix's examples writes to stderr on purpose.
-    expected = re.compile(r"lq: listening on .*|STDERR\| \S+\terr")
+    # lq says where it listens and what failed, nq -l its counts, and prefix's example `err`.
+    expected = re.compile(r"lq: (listening on|1 line failed;) .*|nq: 2 done|STDERR\| \S+\terr")
     assert [line for line in result.stderr.splitlines() if not expected.fullmatch(line)] == []
 
 
