@@ -111,19 +111,18 @@ def show(settings: Settings, as_json: bool) -> int:
     import json
     import shlex
 
+    from common.cli import table
+
     items = _items(list(_files(settings.cache_directory())))
     for item in items:
         item.label, item.age = item.label or settings.label or None, round(item.age, 3)
     if as_json:
         output.write(1, f"{json.dumps(list(map(vars, items)), indent=2)}\n".encode())
         return 0
-    rows = [("AGE", "BYTES", "STATUS", "LABEL", "COMMAND")]
+    rows: list[tuple[object, ...]] = [("AGE", "BYTES", "STATUS", "LABEL", "COMMAND")]
     for item in items:
-        texts = item.label or "-", shlex.join(item.command) if item.command else "-"
-        label, command = map(exits.printable, texts)
-        rows.append((durations.show(item.age), str(item.bytes), str(item.status), label, command))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        command = shlex.join(item.command) if item.command else None
+        rows.append((durations.show(item.age), item.bytes, item.status, item.label, command))
     if items:
-        output.write(1, "".join(f"{line}\n" for line in lines).encode())
+        output.write(1, table.as_text(rows).encode())
     return 0

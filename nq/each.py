@@ -7,8 +7,10 @@ from codecs import BOM_UTF8
 
 from common.cli import exits
 from common.cli.options import Arguments
+from common.process import executable
 from common.process.signals import signal
 from common.streams import output
+from nq import watch  # noqa: F401 (loaded once here, and not in each job)
 from nq.options import FOR_JOBS
 from nq.submit import Submission, start
 
@@ -28,7 +30,7 @@ def queue_each(arguments: Arguments) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The supervisors are ours to reap until we end.
     patience = MOST_PATIENCE
     for queued, line in enumerate(_read_lines(arguments.has("--null"))):
-        submission.command = _command_for(template, os.fsdecode(line))
+        submission.command = executable.with_line(template, line)
         submission.words = [*options, *submission.command]
         try:
             job_id, until_started = start(submission)
@@ -53,12 +55,6 @@ def _options_for_jobs(arguments: Arguments) -> list[str]:
         if arguments.has(option.name) and option.name != "--no-stdin":
             words += [option.spellings[0], *([arguments.text(option.name)] if option.value else [])]
     return words
-
-
-def _command_for(template: list[str], line: str) -> list[str]:
-    if any("{}" in word for word in template):
-        return [word.replace("{}", line) for word in template]
-    return [*template, line]
 
 
 def _read_lines(by_nul: bool) -> "Iterator[bytes]":

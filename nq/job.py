@@ -10,10 +10,9 @@ from common.jobs import joblog, notes
 from common.jobs.joblog import Log
 from common.process import descriptors, executable, loop
 from common.state import locks
-from nq import failures, flock, order, turn
+from nq import flock, order, turn
 from nq.state import Job
 from nq.turn import Obstacle
-from nq.watch import Watch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,6 +60,8 @@ def run(
             on_long_wait()
             _park(job, obstacle.park_on)
         elif watch is None:
+            from nq.watch import Watch
+
             watch = Watch(job.queue)  # Look once more, as it hears only of later changes.
         elif left := loop.remaining(brief_until):
             watch.wait(left)
@@ -111,8 +112,11 @@ def _is_inherited_copy(descriptor: int, log: Log) -> bool:
 def _check_condition(job: Job) -> None:
     if (previous := job.prerequisite) and previous.wait_for_returncode() != 0:
         raise exits.Failure(f"skipped, as the job before did not succeed: {previous.name}")
-    if job.needs_all_ok and (failed := failures.any_before(job.queue, job.id)):
-        raise exits.Failure(f"skipped, as an earlier job did not succeed: {failed}")
+    if job.needs_all_ok:
+        from nq import failures
+
+        if failed := failures.any_before(job.queue, job.id):
+            raise exits.Failure(f"skipped, as an earlier job did not succeed: {failed}")
 
 
 def _exec_command(job: Job) -> "NoReturn":

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from common.cli import durations, exits
+from common.cli import durations, exits, table
 from common.cli.options import Arguments
 from common.process import processes
 from common.state import directories, holders, keys
@@ -55,18 +55,11 @@ def _held_in(directory: Directory, census: Census) -> Iterator[Held]:
 
 
 def _table(locks: list[Held]) -> str:
-    rows = [("LABEL", "PID", "HELD", "COMMAND")]
-    rows += [
-        (
-            exits.printable(held.label or "-"),
-            str(held.pid or "-"),
-            "-" if held.seconds is None else durations.show(held.seconds),
-            exits.printable(shlex.join(held.command or ["-"])),
-        )
-        for held in locks
-    ]
-    widths = [max(len(row[column]) for row in rows) for column in range(3)]
-    return "".join("  ".join([*map(str.ljust, row, widths), row[3]]) + "\n" for row in rows)
+    rows: list[tuple[object, ...]] = [("LABEL", "PID", "HELD", "COMMAND")]
+    for held in locks:
+        age = None if held.seconds is None else durations.show(held.seconds)
+        rows.append((held.label or None, held.pid or None, age, shlex.join(held.command or ["-"])))
+    return table.as_text(rows)
 
 
 def show(arguments: Arguments, find_directories: Callable[[str], list[Directory]]) -> int:

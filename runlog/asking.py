@@ -4,7 +4,7 @@ import json
 import shlex
 import time
 
-from common.cli import durations, exits
+from common.cli import durations, exits, table
 from common.cli.options import Arguments
 from common.streams import output
 from runlog import files, reading
@@ -113,7 +113,5 @@ def _print_json(records: list[dict[str, object]]) -> None:
 
 
 def _print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     if rows:
-        output.write(1, "".join(f"{line}\n" for line in lines).encode())
+        output.write(1, table.as_text(rows).encode())

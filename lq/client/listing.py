@@ -4,9 +4,9 @@ import json
 from datetime import datetime
 from typing import Any
 
+from common.cli import table
 from common.cli.options import Arguments, whole_number
 from common.streams import output
-from lq.client import table
 from lq.client.asking import BULK_TIMEOUT, named_queue, too_old
 from lq.client.connection import NoSuchRoute, Server
 

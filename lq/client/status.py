@@ -6,11 +6,10 @@ import time
 from collections import deque
 from typing import NoReturn
 
-from common.cli import exits
+from common.cli import exits, table
 from common.cli.options import Arguments
 from common.streams import output
 from lq import tokens
-from lq.client import table
 from lq.client.asking import patiently
 from lq.client.connection import Server, locate
 from lq.client.remote import STATES, counts_of

@@ -42,10 +42,7 @@ class Settings:
             executable.find(program)
 
     def command_for(self, line: bytes) -> list[str]:
-        text = os.fsdecode(line)
-        if any("{}" in word for word in self.command):
-            return [word.replace("{}", text) for word in self.command]
-        return [*self.command, text]
+        return executable.with_line(self.command, line)
 
     def delay_after(self, attempt: int) -> float:
         doubled = self.retry_delay * 2.0 ** min(attempt - 1, 64)

@@ -19,6 +19,11 @@ def render(rows: Sequence[Sequence[object]], text_columns: Container[int]) -> li
     return ["  ".join(pad(column, cell) for column, cell in enumerate(row)) for row in cells]
 
 
+def as_text(rows: Sequence[Sequence[object]]) -> str:
+    """The whole table, with every column set left."""
+    return "".join(f"{line}\n" for line in render(rows, range(len(rows[0]) if rows else 0)))
+
+
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
