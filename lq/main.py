@@ -47,6 +47,7 @@ def read_port(operands: list[str]) -> int:
         return whole_number(0, 65535)(operands[0])
     except ValueError as error:
         hint = "; name an address with --bind" if ":" in operands[0] else ""
+        hint = "; for the subcommands, see --help" if operands[0].isalpha() else hint
         raise exits.Failure(f"invalid PORT: '{operands[0]}' ({error}{hint})") from None
 
 

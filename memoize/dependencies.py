@@ -37,12 +37,10 @@ class _Scanner:
         self._entered: set[tuple[int, int]] = set()
 
     def version_of(self, typed: str) -> str:
-        if os.path.lexists(typed) or not any(char in typed for char in "*?["):
+        if os.path.lexists(typed) or not any(char in typed for char in "*?[{"):
             return self._named(typed)
-        import glob
-
         rows, covered = [], "\0"
-        for path in sorted(glob.glob(typed, recursive=True)):
+        for path in _matches(typed):
             if not path.startswith(covered):
                 rows.append(f"{path}\0{self._named(path)}")
                 covered = os.path.join(path, "")
@@ -97,6 +95,20 @@ class _Scanner:
         if not entry.is_symlink():
             return self._version(path, entry.stat())
         return self._named(path) if _is_file_or_directory(path) else os.readlink(path)
+
+
+def _matches(pattern: str) -> list[str]:
+    """As bash expands it. Python's glob knows neither braces nor [^...]."""
+    import glob
+    import re
+
+    if "[:" in pattern:
+        raise exits.Failure(f"a pattern takes no [:class:]; use a range: '{pattern}'")
+    if not (braces := re.search(r"\{([^{}]*,[^{}]*)\}", pattern)):
+        return sorted(glob.glob(pattern.replace("[^", "[!"), recursive=True))
+    before, after = pattern[: braces.start()], pattern[braces.end() :]
+    choices = braces[1].split(",")
+    return sorted({path for choice in choices for path in _matches(before + choice + after)})
 
 
 def _stat(path: str) -> os.stat_result | None:

@@ -23,6 +23,12 @@ def answer(mode: str, arguments: Arguments) -> int:
     asked = exits.printable(label or shlex.join(without_secrets(command)))
     if asked:
         groups = [reading.runs_in(f"{root}/{files.key_of(label, command)}")]
+        if (
+            len(command) == 1
+            and not groups[0]
+            and reading.runs_in(f"{root}/{files.key_of(command[0], [])}")
+        ):
+            raise exits.Failure(f"that is a label, so give it with -l: '{asked}'")
     else:
         groups = sorted(reading.all_labels(root), key=lambda runs: _name(runs[-1]))
     if mode == "--check":
@@ -42,11 +48,10 @@ def answer(mode: str, arguments: Arguments) -> int:
 def list_labels(groups: list[list[Run]]) -> list[list[str]]:
     rows = [["LABEL", "LAST RUN", "OUTCOME", "LAST SUCCESS", "DURATION", "RECENT"]]
     for runs in groups:
-        last, success = runs[-1], reading.last_success(runs)
-        ran = next((run for run in reversed(runs) if run.outcome != "skipped"), last)
+        last, success = _last_run(runs), reading.last_success(runs)
         strip = "".join(_MARKS.get(run.outcome, "X") for run in runs[-STRIP_LENGTH:])
         succeeded = _when(success) if success else "never"
-        rows.append([_name(last), _when(last), last.outcome, succeeded, _duration(ran), strip])
+        rows.append([_name(last), _when(last), last.outcome, succeeded, _duration(last), strip])
     return rows
 
 
@@ -89,10 +94,15 @@ def check(groups: list[list[Run]], asked: str, within: float) -> int:
             complaints.append(f"{asked}: no runs are recorded")
         elif success is None or time.time() - success.ended > within:
             age = f"{durations.show(time.time() - success.ended)} ago" if success else "never"
-            last = f"last run {_when(runs[-1])}, {runs[-1].outcome}"
+            last = f"last run {_when(_last_run(runs))}, {_last_run(runs).outcome}"
             complaints.append(f"{_name(runs[-1])}: last success {age}; {last}")
     _print_table([[complaint] for complaint in complaints])
     return 1 if complaints else 0
+
+
+def _last_run(runs: list[Run]) -> Run:
+    """A skip must not hide how the run before it went, so it counts only if there is no other."""
+    return next((run for run in reversed(runs) if run.outcome != "skipped"), runs[-1])
 
 
 def _name(run: Run) -> str:
