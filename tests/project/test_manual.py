@@ -64,6 +64,13 @@ def test_the_command_prints_its_help_within_80_columns(command):
 
 
 @each_command
+def test_options_that_outgrow_a_screen_are_grouped(command):
+    sections = helptext.titled_sections(command.help())
+    groups = [lines for title, lines in sections.items() if title.lower().endswith("options")]
+    assert max(map(len, groups)) <= 24
+
+
+@each_command
 def test_the_help_lists_the_options_of_the_table(command):
     listed = [(entry.spellings, entry.value) for entry in help_entries(command.help())]
     assert sorted(listed) == sorted((each.spellings, each.value) for each in command.all_options)
@@ -108,6 +115,12 @@ def test_relative_links_and_anchors_resolve(page):
 
     targets = re.findall(r"\]\(([^)]+)\)", re.sub(r"`[^`]*`", "", prose_of(page)))
     assert [target for target in targets if "://" not in target and not resolves(target)] == []
+
+
+@pytest.mark.parametrize("page", MARKDOWN, ids=lambda page: page.name)
+def test_prose_fits_in_100_columns(page):
+    lines = prose_of(page).splitlines()
+    assert [line for line in lines if len(line) > 100 and not line.startswith("|")] == []
 
 
 def test_a_subcommand_on_another_page_joins_the_man_page_of_its_program(tmp_path, monkeypatch):
