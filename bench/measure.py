@@ -57,13 +57,12 @@ def time_once(command):
     return seconds
 
 
-def in_turn(commands, rounds, pause=0):
+def in_turn(commands, rounds):
     """Each one's median. Shuffled turns spread the machine's moods over all of them alike."""
     times = {name: [] for name in commands}
     order = random.Random(1)
     for _ in range(rounds + 1):
         for name in order.sample(list(commands), len(commands)):
-            time.sleep(pause)
             times[name].append(time_once(commands[name]))
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 

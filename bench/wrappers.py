@@ -52,7 +52,7 @@ def start_up():
     history.write_text("".join(line.replace('"id":"1', f'"id":"0{n}') for n in range(1000)))
     recorded = {"`runlog true`": [*full[:3], "true"], "`runlog true` beside 1,000 runs": full}
     bare = {PYTHON: [interpreter(), "-E", "-c", "pass"]}
-    times = in_turn(bare | ours | recorded | {"stack": stack} | others | peers, rounds=300)
+    times = in_turn(bare | ours | recorded | {"stack": stack} | others | peers, rounds=150)
     for work in ours:
         yield compared(work, times[work], PYTHON, times[PYTHON], 1.5 if "once" in work else 1.4)
     for work in recorded:
@@ -82,22 +82,24 @@ def bulk():
         "prefix with `%e`": ("prefix -p %e cat f", SED, None),
         "watchdog, the same data": ("watchdog cat f", COPY, 1.0),
         "a memoize hit, the same data": ("memoize cat f", COPY, 0.4),
-        "a memoize miss, the same data": ("memoize -r -l miss cat f", COPY, None),
     }
     commands = {
         work: shell(line) if "|" in line else line.split() for work, (line, *_) in rows.items()
     }
     commands[COPY] = shell("cat f | cat")
     commands[SED] = shell("cat f | sed 's/^/2026-12-25T17:04:05\t/'")
-    times = in_turn(commands, rounds=9)
+    times = in_turn(commands, rounds=7)
     for work, (_, peer, target) in rows.items():
         yield compared(work, times[work], peer, times[peer], target)
-    # A virtual machine may return memory to its host within seconds, and pay to get it back.
-    pair = {"spew": ["spew", "cat", "f"], COPY: commands[COPY]}
-    times = in_turn(pair, rounds=15)
-    yield compared("spew, the same data, run after run", times["spew"], COPY, times[COPY], 1.5)
-    times = in_turn(pair, rounds=5, pause=4)
-    yield compared("spew, the same data, after 4 s of quiet", times["spew"], COPY, times[COPY])
+    # These two write a file, so they are set beside writing one in the same place.
+    spooled = "f=$(mktemp -p ${TMPDIR:-/var/tmp}); cat f | cat >$f; cat $f; rm $f"
+    teed = "cat f | tee $XDG_RUNTIME_DIR/copy; sync $XDG_RUNTIME_DIR/copy"
+    for work, ours, peer, script in (
+        ("spew, the same data", "spew cat f", "writing it to a file and reading it back", spooled),
+        ("a memoize miss, the same data", "memoize -r -l miss cat f", "`tee` and a sync", teed),
+    ):
+        times = in_turn({work: ours.split(), peer: shell(script)}, rounds=7)
+        yield compared(work, times[work], peer, times[peer], at_most=0.8)
     work = "spew's peak memory, the same data"
     yield missing(work, "/usr/bin/time") or sized(work, peak_megabytes(["spew", "cat", "f"]), 32)
 

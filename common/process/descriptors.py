@@ -22,12 +22,24 @@ def was_closed(stream: int) -> bool:
     return stream in _closed_streams
 
 
-def all_open() -> list[int]:
+def _maybe_open() -> list[int]:
     try:
-        numbers = list(map(int, os.listdir("/proc/self/fd")))
+        return list(map(int, os.listdir("/proc/self/fd")))
     except OSError:
-        numbers = list(range(min(os.sysconf("SC_OPEN_MAX"), 65536)))
-    return [number for number in numbers if os.path.exists(number)]
+        return list(range(min(os.sysconf("SC_OPEN_MAX"), 65536)))
+
+
+def all_open() -> list[int]:
+    return [number for number in _maybe_open() if os.path.exists(number)]
+
+
+def close_as_exec_would() -> None:
+    for number in _maybe_open():
+        try:
+            if not os.get_inheritable(number):
+                os.close(number)
+        except OSError:
+            continue
 
 
 def pass_on(descriptor: int) -> None:

@@ -40,9 +40,7 @@ def _fuses(name: str) -> bool:
 
 def become(name: str, path: str, words: list[str]) -> "NoReturn":
     """Call the tool's `main`, with descriptors, name and arguments as exec would leave them."""
-    for descriptor in descriptors.all_open():
-        if not os.get_inheritable(descriptor):
-            os.close(descriptor)
+    descriptors.close_as_exec_would()
     executable.rename_process(path.rpartition("/")[2])
     sys.argv = [path, *words[1:]]
     sys.exit(sys.modules[suite.COMMANDS[name]].main())
