@@ -17,7 +17,9 @@ GROUPS = {
     "dependencies": [wrappers.dependencies],
     "nq": [jobs.nq],
     "nq-batch": [jobs.batch],
-    "lq": [lines.throughput, lines.memory, lines.uploads],
+    "lq": [lines.throughput],
+    "lq-add": [lines.adding, lines.memory],
+    "lq-uploads": [lines.uploads],
     "lq-work": [lines.worker],
     "sqlock": [locks.sqlock],
 }

@@ -1,10 +1,12 @@
-"""lq: shifts beside Redis's LPOP, and the memory of a million lines and of many uploads."""
+"""lq: shifts beside Redis's LPOP, adding a million lines, memory, and the worker."""
 
 import re
 import statistics
 import subprocess
+import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 from bench.measure import (
@@ -73,27 +75,61 @@ def pops(port):
     return float(re.search(r'"LPOP","([\d.]+)"', output_of("redis-benchmark", *options))[1])
 
 
-def rate_row(work, rate, peer_rate, at_least=None):
-    ratio = rate / peer_rate
-    target = "" if at_least is None else f"at least {at_least:.2f}"
-    peer = f"Redis LPOP: {peer_rate:,.0f}/s"
-    return Row(work, f"{rate:,.0f}/s", peer, f"{ratio:.2f}", target, ratio >= (at_least or 0))
+def stores(port):
+    """The options for each store, by what its rows say."""
+    return {
+        "in memory": (),
+        "with `--data`": ("--data", f"{tempfile.mkdtemp(dir='.')}/lq.db"),
+        "with `--store`": ("--store", f"redis://127.0.0.1:{port}"),
+    }
 
 
 def throughput():
-    work = f"lq shifts, {CLIENTS} clients"
+    work = f"Redis's LPOP rate ÷ lq's shift rate, {CLIENTS} clients"
     if row := missing(work, "wrk", "redis-server", "redis-benchmark", "curl"):
         yield row
         return
     write_lines("lines", LINES)
-    with redis() as port, lq() as (_, url):
-        rounds = [(*shifts(url), pops(port)) for _ in range(ROUNDS)]
-        rate, latency, peer_rate = map(statistics.median, zip(*rounds, strict=True))
-        yield rate_row(work, rate, peer_rate, at_least=1 / 3)
-        yield Row("their 99th-percentile latency", show(latency))
-        for option, value in (("--data", "lq.db"), ("--store", f"redis://127.0.0.1:{port}")):
-            with lq(option, value) as (_, url):
-                yield rate_row(f"the same with `{option}`", shifts(url)[0], peer_rate)
+    with redis() as port:
+        for (store, options), at_most in zip(stores(port).items(), (1.5, 2.5, 4), strict=True):
+            with lq(*options) as (_, url):
+                rounds = [(*shifts(url), pops(port)) for _ in range(ROUNDS)]
+            rate, latency, peer_rate = map(statistics.median, zip(*rounds, strict=True))
+            ratio = peer_rate / rate
+            ours = f"{rate:,.0f}/s, 99% within {show(latency)}"
+            figures = f"Redis LPOP: {peer_rate:,.0f}/s", f"{ratio:.2f}", f"at most {at_most}"
+            yield Row(f"{work}, {store}", ours, *figures, ratio <= at_most)
+
+
+def waits_during(process, url):
+    """Yield how long each request of another client takes, for as long as the process runs."""
+    with closing(HTTPConnection(url.removeprefix("http://").rstrip("/"))) as client:
+        while process.poll() is None:
+            start = time.perf_counter()
+            client.request("PUT", "/other", "line\n")
+            assert client.getresponse().read() == b"1\n"
+            yield time.perf_counter() - start
+            time.sleep(0.002)
+
+
+def adding():
+    work = "another client's longest wait during `lq add` of a million lines"
+    if row := missing(work, "redis-server"):
+        yield row
+        return
+    write_lines("lines", LINES)
+    with redis() as port:
+        for store, options in stores(port).items():
+            with lq(*options) as (server, url), open("lines") as lines:
+                start = time.perf_counter()
+                command = ["lq", "add", f"{url}/q"]
+                with subprocess.Popen(command, stdin=lines, stdout=subprocess.PIPE) as add:
+                    longest = max(waits_during(add, url))
+                    seconds = time.perf_counter() - start
+                    assert int(add.stdout.read()) == LINES
+                peak = megabytes(server.pid, "status", "VmHWM:")
+            yield compared(f"{work}, {store}", longest, "adding", seconds, 0.1)
+            yield sized(f"lq's peak after that, {store}", peak, 250)
 
 
 def memory():
@@ -104,7 +140,7 @@ def memory():
         work = "lq with a million 50-byte lines, peak"
         if not (row := missing(work, "curl")):
             assert curl("-T", "lines", f"{url}/q") == f"{LINES}\n"
-            row = sized(work, megabytes(server.pid, "status", "VmHWM:"), 300)
+            row = sized(work, megabytes(server.pid, "status", "VmHWM:"), 250)
         yield row
 
 
@@ -128,13 +164,11 @@ def uploads():
         with open("upload", "wb") as file:
             file.writelines(b"%0*d\n" % (width - 1, n) for n in range(30_000_000 // width))
         with redis() as port:
-            stores = [(), ("--data", f"{width}.db"), ("--store", f"redis://127.0.0.1:{port}")]
-            for options in stores:
+            for store, options in stores(port).items():
                 with lq("--max-memory", "150MiB", *options) as (server, url):
                     statuses = upload_at_once(url, ["upload"] * 8)
                     assert set(statuses) <= {"200", "503"}, statuses
-                    store = f" with `{options[0]}`" if options else ""
-                    work = f"lq{store}, 8 uploads of 30 MB in {width:,}-byte lines, peak"
+                    work = f"lq {store}, 8 uploads of 30 MB in {width:,}-byte lines, peak"
                     row = sized(work, megabytes(server.pid, "status", "VmHWM:"), 250)
                     yield row._replace(beside=f"{statuses.count('200')} accepted")
 
