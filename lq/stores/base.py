@@ -81,6 +81,10 @@ class Take(NamedTuple):
         return self._replace(lease=self.lease._replace(holder=holder)) if self.lease else self
 
 
+# What follows the source in the commonest take, for which each store has a short way.
+SHIFTS_OF_ONE = Take(b"")[1:], Take(b"", most=1)[1:]
+
+
 class Wait(NamedTuple):
     """Lets a take wait for a line when there is none, and tells it when to give up."""
 

@@ -6,14 +6,23 @@ from functools import partial
 from itertools import filterfalse, islice
 from operator import attrgetter, countOf
 
-from lq.stores.base import DELAYED, DONE, FAILED, RUNNING, Lines, Placement, Take, size_lines
+from lq.stores.base import (
+    DELAYED,
+    DONE,
+    FAILED,
+    RUNNING,
+    SHIFTS_OF_ONE,
+    Lines,
+    Placement,
+    Take,
+    size_lines,
+)
 from lq.stores.changes import LoggedQueues
 from lq.stores.queue import NO_MARK, Mark, Queue
 
 _EPOCH_OFFSET = time.time() - time.monotonic()
 # Stands in for a queue that does not exist. Nothing changes it.
 _EMPTY = Queue(b"")
-_SHIFTS_OF_ONE = Take(b"")[1:], Take(b"", most=1)[1:]
 
 
 def now() -> float:
@@ -131,7 +140,7 @@ class Queues(LoggedQueues):
     def take(self, take: Take) -> Lines:
         if (queue := self.by_name.get(take.source)) is None:
             return []
-        if take[1:] in _SHIFTS_OF_ONE and not queue.marks:
+        if take[1:] in SHIFTS_OF_ONE and not queue.marks:
             return self.shift(queue)
         if not (lines := self._choose(queue, take)):
             return lines

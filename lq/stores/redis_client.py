@@ -59,6 +59,10 @@ class RedisClient:
         """Queue an operation of redis_store.lua. The future gets its reply, or Unavailable."""
         return self._pipeline.call(self._prefix, operation, *arguments)
 
+    def shift(self, name: bytes) -> asyncio.Future[Any]:
+        """Queue a shift of one line. Those of one queue that wait in a row are done as one."""
+        return self._pipeline.call_for_line(self._prefix, "shift", name)
+
     def _start(self, job: Job) -> None:
         self._tasks[job] = asyncio.create_task(job())
 

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from redis import exceptions
 from redis.asyncio import Connection
@@ -18,19 +19,43 @@ _SCRIPT = b"".join(
     for part in ("writes", "waiters", "queues", "store")
 )
 
+Arguments = tuple[bytes | str | float, ...]
 
-class Call(NamedTuple):
-    arguments: tuple[bytes | str | float, ...]
-    reply: asyncio.Future[Any]
-    is_repeat: bool = False
+
+class Call:
+    """One run of the script, for one caller."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self.arguments = arguments
+        self.replies: list[asyncio.Future[Any]] = [asyncio.Future()]
+        self.is_repeat = False
+
+    def script_arguments(self) -> Arguments:
+        return self.arguments
+
+    def shares_of(self, result: Any) -> Iterable[object]:
+        return [result]
 
     def settle(self, result: object) -> None:
-        if self.reply.done():
-            return
-        if isinstance(result, BaseException):
-            self.reply.set_exception(result)
-        else:
-            self.reply.set_result(result)
+        shares = repeat(result) if isinstance(result, BaseException) else self.shares_of(result)
+        for reply, share in zip(self.replies, shares, strict=False):
+            if reply.done():
+                continue
+            if isinstance(share, BaseException):
+                reply.set_exception(share)
+            else:
+                reply.set_result(share)
+
+
+class SharedCall(Call):
+    """One run for several callers. The script is told how many, and returns a line for each."""
+
+    def script_arguments(self) -> Arguments:
+        return *self.arguments, len(self.replies)
+
+    def shares_of(self, result: bytes) -> Iterable[object]:
+        shares = [[line] for line in result.split(b"\n") if line]
+        return shares + [[] for _ in self.replies[len(shares) :]]
 
 
 class Pipeline:
@@ -47,9 +72,20 @@ class Pipeline:
 
     def call(self, *arguments: bytes | str | float) -> asyncio.Future[Any]:
         """Queue a run of the script. The future gets its reply, or Unavailable."""
-        self._waiting.append(call := Call(arguments, asyncio.Future()))
+        return self._queue(Call(arguments))
+
+    def call_for_line(self, *arguments: bytes | str | float) -> asyncio.Future[Any]:
+        """Like `call`, for a list of one line or none. Equal calls in a row share a run."""
+        last = self._waiting[-1] if self._waiting else None
+        if isinstance(last, SharedCall) and last.arguments == arguments and not last.is_repeat:
+            last.replies.append(asyncio.Future())
+            return last.replies[-1]
+        return self._queue(SharedCall(arguments))
+
+    def _queue(self, call: Call) -> asyncio.Future[Any]:
+        self._waiting.append(call)
         self._has_calls.set()
-        return call.reply
+        return call.replies[0]
 
     async def run(self) -> None:
         """Send calls until cancelled. It may then be run again, on a new connection."""
@@ -86,7 +122,7 @@ class Pipeline:
 
     async def _round_trip(self, connection: Connection) -> None:
         self._sent, self._waiting = self._waiting, deque()
-        commands = [("EVALSHA", self._digest, 0, *call.arguments) for call in self._sent]
+        commands = [("EVALSHA", self._digest, 0, *call.script_arguments()) for call in self._sent]
         await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
         repeats, is_demoted = 0, False
         while self._sent:
@@ -97,7 +133,8 @@ class Pipeline:
                 is_demoted |= isinstance(error, DEMOTED)
                 has_not_run = isinstance(error, (exceptions.NoScriptError, *DEMOTED))
                 if has_not_run and not self._sent[0].is_repeat:
-                    self._waiting.insert(repeats, self._sent.popleft()._replace(is_repeat=True))
+                    self._sent[0].is_repeat = True
+                    self._waiting.insert(repeats, self._sent.popleft())
                     repeats += 1
                     continue
             self._sent.popleft().settle(result)

@@ -221,6 +221,13 @@ function operations.take(source, among, target, most, holder, delay_ms, report, 
   return reply
 end
 
+-- Takes the first line for each of `count` clients.
+function operations.shift(name, count)
+  local lines = select_lines(name, "", tonumber(count))
+  remove(name, lines)
+  return join(lines)
+end
+
 function operations.leave(name, among, ticket)
   leave(name, among, ticket)
   return 0

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from common.cli import exits
 from lq.stores.base import (
     AT_THE_END,
+    SHIFTS_OF_ONE,
     Lines,
     Outcome,
     Placement,
@@ -150,6 +151,8 @@ class RedisStore(Store):
         return self._run("touch", name, _pack(lines), seconds * 1000, _optional(holder))
 
     def take(self, take: Take, wait: Wait | None = None) -> Outcome:
+        if wait is None and take[1:] in SHIFTS_OF_ONE:
+            return self._client.shift(take.source)
         request = _take_arguments(take)
         if wait is None:
             return self._run("take", *request, b"")

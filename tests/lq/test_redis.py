@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from lq.stores.base import Take, Unavailable
 from lq.stores.redis_store import FALLBACK_POLL_INTERVAL, RedisStore
 from tests.support.helpers import (
     PATIENCE,
@@ -300,3 +301,20 @@ def test_a_million_lines(one):
     assert digest(one.ok("GET", "/q")) == digest(lines)
     assert digest(one.ok("POST", "/q/shift?n=1000000")) == digest(lines)
     assert one.ok("GET", "/") == b""
+
+
+def test_shifts_that_wait_together_share_a_script_and_keep_their_order(redis):
+    async def scenario():
+        store = RedisStore(redis.url, b"lq:")
+        await store.open()
+        await store.add(b"q", [b"a", b"b\r", b"c"])
+        redis.client.set("lq:queue:broken", "junk")
+        outcomes = [store.take(Take(name)) for name in [b"q"] * 2 + [b"broken"] * 2 + [b"q"] * 3]
+        outcomes += [store.add(b"q", [b"d"]), store.take(Take(b"q"))]
+        results = await asyncio.gather(*outcomes, return_exceptions=True)
+        await store.close()
+        return [type(each) if isinstance(each, Exception) else each for each in results]
+
+    refused = [Unavailable] * 2
+    assert asyncio.run(scenario()) == [[b"a"], [b"b\r"], *refused, [b"c"], [], [], 1, [b"d"]]
+    assert redis.client.info("commandstats")["cmdstat_zcard"]["failed_calls"] == 1
