@@ -7,7 +7,7 @@ import select
 import socket
 import ssl
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
 
 from common.cli import exits
@@ -37,6 +37,23 @@ class Reply(NamedTuple):
     @property
     def lines(self) -> list[bytes]:
         return self.body.split(b"\n")[:-1]
+
+
+class _Connection(http.client.HTTPConnection):
+    """Sends a request's head and body in one write, so that the server wakes once for them."""
+
+    def send(self, data: Any) -> None:
+        self._pieces.append(data)
+
+    def request(self, *arguments: Any, **options: Any) -> None:
+        self._pieces: list[bytes] = []
+        super().request(*arguments, **options)
+        super().send(b"".join(self._pieces))
+        self._pieces.clear()
+
+
+class _TlsConnection(_Connection, http.client.HTTPSConnection):
+    pass
 
 
 def locate(typed: str, token: bytes, needs_queue: bool = True) -> tuple["Server", bytes]:
@@ -145,16 +162,14 @@ class Server:
             connection = self._idle.pop()
         except IndexError:
             if self._tls:
-                connection = http.client.HTTPSConnection(
-                    self._host, self._port or 443, context=self._tls
-                )
+                connection = _TlsConnection(self._host, self._port or 443, context=self._tls)
             else:
-                connection = http.client.HTTPConnection(self._host, self._port or 80)
-        connection.timeout = timeout
+                connection = _Connection(self._host, self._port or 80)
         if connection.sock and _has_hung_up(connection.sock):
             connection.close()  # It connects again when it is used.
-        elif connection.sock:
+        elif connection.sock and timeout != connection.timeout:
             connection.sock.settimeout(timeout)
+        connection.timeout = timeout
         return connection
 
 

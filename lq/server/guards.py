@@ -4,6 +4,7 @@ import base64
 import hmac
 import ipaddress
 from contextlib import suppress
+from functools import lru_cache
 
 from lq.server.http import Head, HttpError
 
@@ -32,9 +33,14 @@ class Guards:
     def _is_local(self, host: str) -> bool:
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         with suppress(ValueError):
-            address = ipaddress.ip_address(name)
-            return address.is_loopback or address.is_unspecified
+            return _is_own_address(name)
         return name.removesuffix(".") in self._own_names
+
+
+@lru_cache(maxsize=16)
+def _is_own_address(text: str) -> bool:
+    address = ipaddress.ip_address(text)
+    return address.is_loopback or address.is_unspecified
 
 
 def _offered_token(head: Head) -> bytes:

@@ -1,6 +1,7 @@
 """A strict HTTP/1.1 request parser. It rejects ambiguous framing, to stop request smuggling."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 LONGEST_HEAD = 64 * 1024
@@ -32,7 +33,7 @@ class Head:
     """A request line and its headers, whose names are in lower case."""
 
     def __init__(self, text: bytes) -> None:
-        request_line, *lines = text.split(b"\r\n")
+        request_line, _, fields = text.partition(b"\r\n")
         if not (match := _REQUEST_LINE.fullmatch(request_line)):
             raise HttpError(400, "malformed request line (a space in a name is %20)")
         self.method, self.target, version = match.groups()
@@ -40,7 +41,7 @@ class Head:
         if not version.startswith(b"1."):
             raise HttpError(505, "only HTTP/1.0 and HTTP/1.1 are spoken here")
         self.is_http_1_0 = version == b"1.0"
-        self.headers = _fields(lines)
+        self.headers = _cached_fields(fields) if len(fields) <= _LONGEST_CACHED else _fields(fields)
         if not self.is_http_1_0 and b"host" not in self.headers:
             raise HttpError(400, "the Host header is missing")
         # The path includes the query.
@@ -84,12 +85,9 @@ class Head:
         return int(length or 0)
 
 
-_cached_head = lru_cache(maxsize=1024)(Head)
-
-
-def _fields(lines: list[bytes]) -> dict[bytes, bytes]:
+def _fields(text: bytes) -> Mapping[bytes, bytes]:
     fields: dict[bytes, bytes] = {}
-    for line in lines:
+    for line in text.split(b"\r\n") if text else ():
         if not (match := _FIELD.fullmatch(line)):
             raise HttpError(400, "malformed header line")
         name, value = match[1].lower(), match[2].strip(b" \t")
@@ -97,6 +95,11 @@ def _fields(lines: list[bytes]) -> dict[bytes, bytes]:
             raise HttpError(400, f"repeated header: {name.decode()}")
         fields[name] = fields[name] + b", " + value if name in fields else value
     return fields
+
+
+_cached_head = lru_cache(maxsize=1024)(Head)
+# A worker's target differs each time, but its headers do not.
+_cached_fields = lru_cache(maxsize=256)(_fields)
 
 
 class Reader:
@@ -173,7 +176,7 @@ class Reader:
                 raise HttpError(431, "the trailers are over 64 KiB")
             if not line:
                 self.in_body, self._trailer_size = False, None
-            elif set(_fields([line])) & set(_ONLY_ONCE):
+            elif set(_fields(line)) & set(_ONLY_ONCE):
                 raise HttpError(400, "that header is not allowed as a trailer")
         elif self._after_chunk and not line:
             self._after_chunk = False

@@ -22,6 +22,7 @@ from lq.stores.base import DONE, FAILED, RUNNING, Lease, Lines, Outcome, Store, 
 _SUFFIXES = {"done": DONE, "failed": FAILED, "waiting": b""}
 _UNKNOWN = dict.fromkeys(("attempts", "status", "host", "seconds", "ended", "expiries"))
 _LONGEST_HOST = 255
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def work(store: Store, name: bytes, query: Query) -> Route:
@@ -47,14 +48,16 @@ def settle(store: Store, name: bytes, query: Query) -> Route:
 
     def act(lines: Lines | None, _wait: Wait | None, holder: bytes) -> Outcome:
         ended = {"ended": datetime.now(UTC).isoformat(timespec="milliseconds")}
-        report = json.dumps(facts | ended, separators=(",", ":")).encode() if facts else None
+        report = _compact_json(facts | ended).encode() if facts else None
         settled = store.take(move._replace(among=lines or [], report=report))
         # Asked for at once, so that the two share a commit, or a round trip to Redis.
         try:
             taken = store.take(following.granted_to(holder)) if following else []
         except Exception:
             taken = []
-        return asyncio.ensure_future(_both(settled, taken))
+        if isinstance(settled, list) and isinstance(taken, list):
+            return _settlement(settled, taken)
+        return asyncio.ensure_future(_settlement_later(settled, taken))
 
     return Route(act, grants_lease=following is not None)
 
@@ -99,13 +102,21 @@ async def _lines_of(outcome: Outcome) -> Lines:
     return cast(Lines, await outcome if isinstance(outcome, asyncio.Future) else outcome)
 
 
-async def _both(settled: Outcome, taken: Outcome) -> int | Lines:
+async def _settlement_later(settled: Outcome, taken: Outcome) -> int | Lines:
+    try:
+        following = await _lines_of(taken)
+    except Exception:
+        following = []
+    return _settlement(await _lines_of(settled), following)
+
+
+def _settlement(settled: Lines, taken: Lines) -> Document:
     """The request counts as done once the lines are settled, even if none could be taken."""
     try:
-        document = _with_attempts(await _lines_of(taken))
+        document = _with_attempts(taken)
     except Exception:
         document = Document()
-    document.headers += b"LQ-Settled: %d\r\n" % len(await _lines_of(settled))
+    document.headers += b"LQ-Settled: %d\r\n" % len(settled)
     return document
 
 
