@@ -215,7 +215,7 @@ def test_a_call_whose_reply_is_lost_is_not_repeated(spawn, redis, path, settings
     with Proxy(redis.port) as proxy:
         server = Server(spawn, "--store", f"redis://127.0.0.1:{proxy.port}{settings}")
         server.ok("POST", "/q", b"1\n2\n3")
-        proxy.doomed = b"\r\ntake\r\n"
+        proxy.doomed = b"\r\ntake\r\n" if "wait" in path else b"\r\nshift\r\n"
         assert_unavailable(server.ask("POST", path), "may or may not have been done")
         assert contents(server) == {"q": [b"2", b"3"]}
 
