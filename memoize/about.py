@@ -1,8 +1,11 @@
-"""The file beside an entry that holds its label, command, status and stderr."""
+"""What is known of an entry besides its stdout: its label, command, status and stderr.
+
+It is a file beside the entry. If it only informs, it is an attribute of the entry where it can be.
+"""
 
 import os
 
-from common.state import directories
+from common.state import directories, locks
 from common.streams import output
 from memoize.cache import ABOUT, Entry, beside
 
@@ -10,45 +13,60 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from common.streams.spool import Spool
 
+_ATTRIBUTE = "user.memoize.about"
+
 
 class About:
-    def __init__(self, descriptor: int, entry: Entry) -> None:
-        """Raises ValueError if the file is damaged, or belongs to another version of the entry."""
-        head = os.pread(descriptor, 128, 0).partition(b"\n")[0]
-        inode, size, self.status, length, self.stderr_size = map(int, head.split())
+    def __init__(self, text: bytes, descriptor: int = -1) -> None:
+        """`text` is all but the stderr, which follows it in that file. It may raise ValueError."""
+        head, _, words = text.partition(b"\n")
+        self.size, self.status, _, stderr_size = map(int, head.split())
+        self.label, *self.command = map(os.fsdecode, words.split(b"\0"))
         self.descriptor = descriptor
-        self.has_stderr = self.stderr_size >= 0
-        self.stderr_size = max(self.stderr_size, 0)
-        self.stderr_start = len(head) + 1 + length
-        whole = self.stderr_start + self.stderr_size
-        if (inode, size, whole) != (entry.inode, entry.size, os.fstat(descriptor).st_size):
-            raise ValueError
-        words = os.pread(descriptor, length, len(head) + 1).split(b"\0")
-        self.label, *self.command = map(os.fsdecode, words)
+        self.has_stderr = stderr_size >= 0
+        self.stderr_start, self.stderr_size = len(text), max(stderr_size, 0)
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
 
 
 def read(entry: Entry) -> About | None:
+    try:
+        return About(os.getxattr(entry.descriptor, _ATTRIBUTE))
+    except (AttributeError, OSError, ValueError):
+        pass
     try:
         descriptor = os.open(beside(entry.path, ABOUT), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     except OSError:
         return None
     try:
-        return About(descriptor, entry)
-    except (OSError, ValueError):
-        os.close(descriptor)
-        return None
+        head = os.pread(descriptor, 128, 0).partition(b"\n")[0]
+        about = About(os.pread(descriptor, len(head) + 1 + int(head.split()[2]), 0), descriptor)
+        is_whole = about.stderr_start + about.stderr_size == os.fstat(descriptor).st_size
+        # It is written after its entry, so it is ours unless that has been replaced since.
+        if is_whole and about.size == entry.size and locks.is_at(entry.descriptor, entry.path):
+            return about
+    except (OSError, ValueError, IndexError):
+        pass
+    os.close(descriptor)
+    return None
 
 
-def write(
-    path: str, draft: int, status: int, label: str, command: list[str], stderr: "Spool | None"
-) -> None:
-    """Describe the draft that is about to become the entry at `path`."""
-    file, text = os.fstat(draft), b"\0".join(map(os.fsencode, [label, *command]))
-    sizes = (file.st_ino, file.st_size, status, len(text), stderr.size if stderr else -1)
-    directories.remove(beside(path, ABOUT))
-    descriptor = directories.open_file(beside(path, ABOUT), os.O_WRONLY | os.O_EXCL, 0o600)
+def write(path: str, entry: int, status: int, words: list[str], stderr: "Spool | None") -> None:
+    """Describe the new entry at `path`. `words` are the label and the command."""
+    text = b"\0".join(map(os.fsencode, words))
+    sizes = (os.fstat(entry).st_size, status, len(text), stderr.size if stderr else -1)
+    text = b"%d %d %d %d\n" % sizes + text
+    if not (status or stderr):
+        try:
+            os.setxattr(entry, _ATTRIBUTE, text)
+            return
+        except (AttributeError, OSError):
+            pass
+    descriptor = directories.open_file(beside(path, ABOUT), os.O_WRONLY | os.O_TRUNC, 0o600)
     try:
-        output.write(descriptor, b"%d %d %d %d %d\n" % sizes + text)
+        output.write(descriptor, text)
         if stderr and stderr.size:
             stderr.send(descriptor)
             os.fsync(descriptor)

@@ -4,7 +4,7 @@ import os
 
 from common.cli import exits
 from common.state import directories, locks
-from memoize.cache import NAMED, PARTIAL, beside
+from memoize.cache import ABOUT, NAMED, PARTIAL, beside
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,22 +57,23 @@ class Draft:
         exits.log("waiting for another run of this command")
         locks.lock(self.descriptor)
 
-    def commit(self, path: str, describe: "Callable[[], None]") -> None:
-        """Make it the entry at that path, once `describe` has written what goes beside it."""
+    def commit(self, path: str) -> bool:
+        """Make it the entry at that path. False if the cache has been removed meanwhile."""
         try:
             directories.set_in_use(self.descriptor, False)
             if os.fstat(self.descriptor).st_size:
                 os.fsync(self.descriptor)  # Or a power cut could leave the name on half the bytes.
             os.utime(self.descriptor)
             if not locks.is_at(self.descriptor, self._path):
-                return  # The cache was removed meanwhile.
+                return False
             if self._user_named:
                 os.close(directories.open_shared(beside(path, NAMED), 0o600))
-            describe()
+            directories.remove(beside(path, ABOUT))
             os.rename(self._path, path)
+            return True
         except (OSError, exits.Failure) as error:
             if not locks.is_at(self.descriptor, self._path):
-                return
+                return False
             if isinstance(error, OSError):
                 raise exits.cannot("write the cache entry", self.entry_path, error) from None
             raise

@@ -30,7 +30,7 @@ class Item:
                 self.label, self.command = known.label or None, known.command
                 self.status = known.status
                 self.bytes += known.stderr_size
-                os.close(known.descriptor)
+                known.close()
             os.close(entry.descriptor)
 
 
@@ -90,8 +90,7 @@ def sweep(settings: Settings) -> None:
             _remove_if_abandoned(path)
         elif name.startswith(".") and name.endswith(SUFFIX + ABOUT):
             entry = f"{directory}/{name[1:].removesuffix(ABOUT)}"
-            # The draft first, as that is renamed to the entry.
-            if _is_entry(entry) and not any(map(os.path.lexists, (beside(entry, PARTIAL), entry))):
+            if _is_entry(entry) and not os.path.lexists(entry):
                 directories.remove(path)
     exits.log(f"removed {removed} entries")
 

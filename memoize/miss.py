@@ -9,7 +9,6 @@ from common.process import descriptors, loop, signals
 from common.process.child import Child, Result
 from common.process.executable import CannotStart
 from common.process.launch import Command
-from common.state import directories
 from common.streams.capture import Capture
 from memoize import cache
 from memoize.cache import Entry
@@ -148,13 +147,11 @@ def _commit(lookup: Lookup, draft: Draft, status: int, stderr: "Copy | None") ->
 
     settings, failure_path = lookup.settings, cache.beside(draft.entry_path, cache.FAILURE)
     path = failure_path if status else draft.entry_path
-
-    def describe() -> None:
-        if status or stderr or not settings.file:
-            about.write(path, draft.descriptor, status, settings.label, settings.command, stderr)
-        else:
-            directories.remove(cache.beside(path, cache.ABOUT))
-
-    draft.commit(path, describe)
+    if draft.commit(path) and (status or stderr or not settings.file):
+        try:
+            about.write(path, draft.descriptor, status, [settings.label, *settings.command], stderr)
+        except (exits.Failure, OSError):
+            if status or stderr:  # Otherwise only --list would miss it.
+                raise
     if not status and os.path.lexists(failure_path):
         cache.forget(failure_path)

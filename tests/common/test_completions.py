@@ -90,7 +90,7 @@ nq --dir . -k ,|{HERE[1:]}
 nq --test --dir=nook ,|{NAMED[1:]}
 nq -w --dir ~/nook ,|{NAMED[1:]}
 nq -w --dir "$HOME/nook" ,|{NAMED[1:]}
-nq -w {HERE} --stat|us
+nq -w {HERE} --statu|s
 nq -l ,|
 retry nqtail -q --dir nook ,|{NAMED[1:]}
 nqtail --dir 'my queue' ,|{INHERITED[1:]}

@@ -31,7 +31,9 @@ def cache(isolation):
 
 
 def cache_files(pattern="*"):
-    return [path for path in Path("cache").rglob(pattern) if path.is_file()]
+    return [
+        path for path in Path("cache").rglob(pattern) if path.is_file() and path.suffix != ".about"
+    ]
 
 
 def start_gated(spawn):

@@ -130,7 +130,7 @@ def test_another_users_runtime_directory_is_left_alone(tool):
 def test_root_does_not_lock_the_owner_out(tool, directory):
     assert in_namespace(f"""
         (umask 077; {tool} -d {directory} -l k echo root)
-        find home ! -user {USER} ! -name '*.stdout'
+        find home ! -user {USER} ! -name '*.stdout' ! -name '*.about'
         find home -name '*.stdout' -user {USER}
         user {tool} -d {directory} -l k echo user
     """) == ["root", "user"]
