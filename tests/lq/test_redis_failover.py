@@ -1,8 +1,10 @@
 """lq follows the primary, with real sentinels and without."""
 
 import signal
+from contextlib import suppress
 
 import pytest
+from redis import exceptions
 
 from tests.support.helpers import assert_complaint, free_port, run, wait_until
 from tests.support.lq_queues import contents, waiter
@@ -74,7 +76,13 @@ def test_lines_leases_and_waiters_outlast_a_failover(spawn, cause):
         sentinels[0].client.sentinel_failover("jobs")
     else:
         primary.process.send_signal(signal.SIGKILL if cause == "crash" else signal.SIGSTOP)
-    wait_until(lambda: replica.client.pubsub_numsub("lq:wake:all")[0][1] == 1)
+
+    def has_followed():
+        # A sentinel cuts the connections of the replica that it promotes.
+        with suppress(exceptions.ConnectionError):
+            return replica.client.pubsub_numsub("lq:wake:all")[0][1] == 1
+
+    wait_until(has_followed)
     assert server.ok("POST", "/w", b"x") == b"1\n"
     assert client.reply() == (200, b"x\n")
     assert server.ok("POST", "/b/touch?lease=1h", b"1") == b"1\n"
