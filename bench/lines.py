@@ -58,7 +58,8 @@ def curl(*arguments):
 
 def shifts(url):
     """The rate, and the 99th percentile of latency. The queue must not run dry."""
-    curl("-T", "lines", f"{url}/q")
+    with open("lines") as lines:
+        output_of("lq", "add", f"{url}/q", stdin=lines)
     Path("post.lua").write_text('wrk.method = "POST"\n')
     report = output_of(
         "wrk", "-t1", "-c", CLIENTS, "-d3", "--latency", "-spost.lua", f"{url}/q/shift"
