@@ -66,7 +66,7 @@ def _look_for_recorder() -> None:
         link = os.readlink(path)
     except OSError:
         return
-    if link.startswith(f"/memfd:{descriptors.REPORTS_NAME}:"):
+    if f"{descriptors.REPORTS_NAME}:" in link:
         from common.process import reports
 
         reports.join(path, link)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -10,6 +11,9 @@ from common.process import executable, signals
 from common.process.signals import signal
 
 _GOODBYE_PATIENCE = 0.2
+
+_starting = threading.Lock()
+_started: list["subprocess.Popen[bytes]"] = []
 
 
 def find(candidates: Sequence[str], package: str) -> str:
@@ -32,6 +36,14 @@ def descriptors_named_by(path: str) -> list[int]:
     return [int(number)] if directory in ("/dev/fd", "/proc/self/fd") and number.isdecimal() else []
 
 
+def end_all() -> None:
+    """Kill every client, and let no other start: a call that timed out may be about to."""
+    _starting.acquire()
+    for process in _started:
+        if process.poll() is None:
+            signals.send(-process.pid, signal.SIGKILL)
+
+
 class Client:
     def __init__(
         self, words: list[str], variables: dict[str, str], descriptors: Sequence[int] = ()
@@ -42,15 +54,18 @@ class Client:
         environment = {name: value for name, value in os.environ.items() if name != "SQLOCK_URL"}
         try:
             # In a session of its own: psql drops the lock on a Ctrl-C, and none may prompt.
-            self._process = subprocess.Popen(
-                words,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=environment | variables,
-                pass_fds=descriptors,
-                start_new_session=True,
-            )
+            with _starting:
+                self._process = subprocess.Popen(
+                    words,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    env=environment | variables,
+                    pass_fds=descriptors,
+                    start_new_session=True,
+                )
+                _started[:] = [each for each in _started if each.returncode is None]
+                _started.append(self._process)
         except OSError as error:
             raise exits.cannot("run the client", words[0], error) from None
         assert self._process.stdin

@@ -12,6 +12,7 @@ from typing import TypeVar
 from common.cli import durations, exits
 from common.process import loop, processes, signals
 from common.process.tree import Tree
+from sqlock import client
 from sqlock.backend import Backend
 from sqlock.link import KeeperEnd
 from sqlock.settings import Settings
@@ -71,6 +72,7 @@ class Keeper:
         finally:
             if self.backend:
                 self.backend.close()
+            client.end_all()
 
     def _call(
         self, work: Callable[[], Answer], timeout: float, cancellable: bool = False

@@ -31,7 +31,7 @@ def join(path: str, link: str) -> None:
 
 
 def _recorder_of(link: str) -> int:
-    return int(link.split()[0].rpartition(":")[2])
+    return int(link.rpartition(f"{REPORTS_NAME}:")[2].split()[0])
 
 
 def _report_to(opened: int, recorder: int) -> int:
@@ -53,6 +53,21 @@ def _report_to(opened: int, recorder: int) -> int:
     return descriptor
 
 
+def _nameless_file(name: str) -> int:
+    """/proc still shows the name. Not every build of Python has memfd_create, even on Linux."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    for directory in "/dev/shm", os.environ.get("TMPDIR") or "/tmp":
+        path = f"{directory}/{os.urandom(8).hex()}-{name}"
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        except OSError:
+            continue
+        os.unlink(path)
+        return descriptor
+    return os.open(os.devnull, os.O_RDWR)  # The job runs all the same, and its status decides.
+
+
 class Summary:
     """What the stack did."""
 
@@ -72,13 +87,7 @@ class Recorder:
         if exits.is_reporting() and _joined is not None:
             self._outer = os.dup(_joined)
             os.close(_joined)
-        if hasattr(os, "memfd_create"):
-            opened = os.memfd_create(f"{REPORTS_NAME}:{os.getpid()}")
-        else:
-            from tempfile import TemporaryFile
-
-            with TemporaryFile() as file:
-                opened = os.dup(file.fileno())
+        opened = _nameless_file(f"{REPORTS_NAME}:{os.getpid()}")
         fcntl.fcntl(opened, fcntl.F_SETFL, os.O_APPEND)
         self._descriptor = _report_to(opened, os.getpid())
 

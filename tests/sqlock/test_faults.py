@@ -123,3 +123,11 @@ def test_a_removed_lock_file_ends_the_command(spawn):
     for path in Path("locks").iterdir():
         path.unlink()
     holder.assert_lost("it is no longer ours")
+
+
+def test_a_client_that_starts_as_the_time_runs_out_is_not_left_behind():
+    Path("client").write_text("#!/bin/sh\nexec sleep 600\n")
+    Path("client").chmod(0o755)
+    for microseconds in range(1, 3000, 300):
+        options = f"--connect-timeout={microseconds}us", "-u", "mysql://db.invalid"
+        assert_broken("no answer", *options, env={"SQLOCK_CLIENT": "./client"})
