@@ -175,13 +175,15 @@ class JobControl:
     def _orphan_command(self) -> bool:
         """Leave the session, so that the command gets EIO from the terminal instead of stopping."""
         own_group = os.getpgrp()
+        # A guard goes first. Left behind with its parent elsewhere in the session, it would undo
+        # the group's orphaning, and a stop signal that is still pending there would take effect.
+        for process in processes.living():
+            if process.parent == os.getpid() and process.group == own_group:
+                os.setpgid(process.pid, process.pid)
         try:
             os.setpgid(0, self._group)  # The leader of a group may not start a session.
         except OSError:
             return False
-        for process in processes.living():
-            if process.parent == os.getpid() and process.group == own_group:
-                os.setpgid(process.pid, process.pid)  # Nor may it leave a guard in its group.
         try:
             os.setsid()
         except OSError:

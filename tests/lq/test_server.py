@@ -66,7 +66,10 @@ def test_a_head_cannot_trickle_for_ever(spawn, start, drip):
         connection.sendall(start)
 
         def is_dropped():
-            connection.sendall(drip)
+            try:
+                connection.sendall(drip)
+            except ConnectionError:  # A drip that was unread at the close brings a reset.
+                return True
             return select.select([connection], [], [], 0)[0]
 
         wait_until(is_dropped, timeout=5)
