@@ -121,6 +121,18 @@ async def open_store(kind):
     return store
 
 
+async def assert_same_whichever_step_fails(kind, trial):
+    store = await open_store(kind)
+    _, expected = await trial(store, -1)
+    for step in itertools.count():
+        failed, found = await trial(store, step)
+        assert found == expected, step
+        if not failed:
+            break
+    assert step > 10
+    await store.close()
+
+
 @pytest.mark.parametrize("kind", ["memory", "data"])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_that_fails_at_any_step_changes_nothing(kind, name):
@@ -141,18 +153,7 @@ def test_an_operation_that_fails_at_any_step_changes_nothing(kind, name):
         assert kind == "memory" or stored(store) == state(store)[0]
         return failed, (replies, state(store), [each.done() and each.result() for each in waiters])
 
-    async def main():
-        store = await open_store(kind)
-        _, expected = await trial(store, -1)
-        for step in itertools.count():
-            failed, found = await trial(store, step)
-            assert found == expected, step
-            if not failed:
-                break
-        assert step > 10
-        await store.close()
-
-    asyncio.run(main())
+    asyncio.run(assert_same_whichever_step_fails(kind, trial))
 
 
 def test_a_commit_that_fails_at_any_step_still_serves_those_who_shared_it():
@@ -165,18 +166,7 @@ def test_a_commit_that_fails_at_any_step_still_serves_those_who_shared_it():
         assert stored(store) == state(store)[0]
         return failed, (replies, state(store)[0][b"q.done"], state(store)[0][b"empty"])
 
-    async def main():
-        store = await open_store("data")
-        _, expected = await trial(store, -1)
-        for step in itertools.count():
-            failed, found = await trial(store, step)
-            assert found == expected, step
-            if not failed:
-                break
-        assert step > 10
-        await store.close()
-
-    asyncio.run(main())
+    asyncio.run(assert_same_whichever_step_fails("data", trial))
 
 
 @pytest.mark.parametrize("kind", ["memory", "data"])
