@@ -58,7 +58,7 @@ def _table(locks: list[Held]) -> str:
     rows: list[tuple[object, ...]] = [("LABEL", "PID", "HELD", "COMMAND")]
     for held in locks:
         age = None if held.seconds is None else durations.show(held.seconds)
-        rows.append((held.label or None, held.pid or None, age, shlex.join(held.command or ["-"])))
+        rows.append((held.label, held.pid or None, age, shlex.join(held.command or ["-"])))
     return table.as_text(rows)
 
 
