@@ -94,7 +94,8 @@ def handle_stall(settings: Settings, child: Child) -> None:
     loop.announce(exits.say, message)
     tree = child.tree()
     if settings.report:
-        loop.announce(report.show, report.describe(tree.members()))
+        table = report.describe(tree.members(), child.pid, settings.command.words)
+        loop.announce(report.show, table)
     try:
         if settings.on_stall:
             hooks.run_script(settings.on_stall, {"WATCHDOG_PID": str(child.pid)}, settings.grace)

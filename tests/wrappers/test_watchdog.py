@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -140,3 +141,13 @@ def test_term_during_the_hook_ends_both_it_and_the_command(spawn):
     wait_for_file("hooked")
     wrapper.terminate()
     assert finish(wrapper).returncode == 143
+
+
+def test_report_names_a_command_for_which_linux_shows_no_command_line():
+    # With its first thread gone, a process shows an empty one, as it does in the middle of exec.
+    script = (
+        "import ctypes, threading, time; threading.Thread(target=time.sleep, args=[600]).start();"
+        "print(flush=True); ctypes.CDLL(None).pthread_exit(0)"
+    )
+    result = run(*PATIENT, "--report", sys.executable, "-c", script)
+    assert re.search(rf"^ *\d+ Z +\S+ +\S+ -c {re.escape(script)}$", result.stderr, re.MULTILINE)
