@@ -5,17 +5,18 @@ import os
 from asyncio import Future
 from contextlib import suppress
 from functools import partial
-from time import monotonic, time
+from time import monotonic
 from typing import cast
 
 from common.cli import exits
 from lq.server import routes, sockets
 from lq.server.budget import Claim
 from lq.server.http import Head, HttpError, Reader
-from lq.server.replies import Document, LongBody, body_of, refusal_for, reply_head
+from lq.server.replies import LongBody, body_of, frame, refusal_for
 from lq.server.route import Route
 from lq.server.service import READ_SIZE, Service
 from lq.server.upload import Upload
+from lq.server.writer import Writer
 from lq.stores.base import Lines, Result, Wait
 
 # Longer than a load balancer's usual minute, so that it closes an idle connection before we do.
@@ -40,22 +41,21 @@ class Connection(asyncio.BufferedProtocol):
         self._input_error: HttpError | None = None
         # How much more of a refused body we will read and discard, until the client stalls.
         self._to_discard = 0
-        # What is holding up the next request: the store, a long reply, or a slow reader.
         self._awaits_store = False
-        self._long_reply: LongBody | None = None
-        self._is_congested = False
         self._wait: Wait | None = None
         # The token of the lease that the current request asks for, if it asks for one.
         self._holder = b""
+        # Whether the connection stays open after the reply that is being sent.
+        self._keeps_alive = True
         self._is_closing = False
         self._accepts_requests = True
         self._if_unfinished = _CUT_OFF
         self._has_served = False
         self._progress_at = monotonic()
-        self._last_unsent = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._writer = Writer(self._transport, self._service.outbox, self._on_sent)
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(self._service.timeout, self._check_for_stall)
         self._connections.add(self)
@@ -66,7 +66,7 @@ class Connection(asyncio.BufferedProtocol):
         self._is_closing = True
         self._timer.cancel()
         self._end_wait()
-        self._drop_long_reply()
+        self._writer.drop_rest()
         if self._upload:
             self._drop_body()
         self._connections.discard(self)
@@ -95,8 +95,11 @@ class Connection(asyncio.BufferedProtocol):
         if self._is_closing:
             return False
         self.finish(_CUT_OFF)
-        # Plain TCP can still carry the reply to a client that has only stopped sending.
-        return self._transport.can_write_eof()
+        # Plain TCP can still carry the reply to a client that has only stopped sending. TLS closes
+        # when we return.
+        if not (stays_open := self._transport.can_write_eof()):
+            self._writer.flush()
+        return stays_open
 
     def finish(self, if_unfinished: HttpError = _STOPPING) -> None:
         """Answer the requests that have fully arrived, reject a partial one, and then close."""
@@ -110,18 +113,17 @@ class Connection(asyncio.BufferedProtocol):
         self._transport.abort()
 
     def pause_writing(self) -> None:
-        self._is_congested = True
+        self._writer.pause()
 
     def resume_writing(self) -> None:
-        self._is_congested = False
         self._progress_at = monotonic()
-        self._loop.call_soon(self._send_long_reply)
+        self._writer.resume()
 
     def _advance(self) -> None:
         """Serve buffered requests until one has to wait for input, the store or the client."""
         reader = self._reader
         while not self._is_closing:
-            if self._awaits_store or self._long_reply or self._is_congested:
+            if self._awaits_store or self._writer.is_busy:
                 # Keep reading up to a limit, as that is how we notice a waiting client leave.
                 if len(reader.unread) > READ_SIZE:
                     self._transport.pause_reading()
@@ -211,8 +213,6 @@ class Connection(asyncio.BufferedProtocol):
         """Send an operation's result. Its change is made, so this does its utmost not to fail."""
         if self._claim:
             self._drop_body()
-        if not result:
-            self._holder = b""
         try:
             try:
                 data, rest = self._build_reply(result)
@@ -225,17 +225,20 @@ class Connection(asyncio.BufferedProtocol):
         if exits.is_verbose():
             with suppress(MemoryError):
                 self._log(result)
-        self._send(data, rest)
+        self._service.monitor.replies[200] += 1
+        self._writer.send(data, rest)
 
     def _build_reply(self, result: Result) -> tuple[bytes, LongBody | None]:
         """Return what to write at once, and the body if that is to follow in blocks."""
-        body = body_of(result)
-        if isinstance(body, bytes):
-            return self._frame(200, body, len(body), result), None
-        method = self._head and self._head.method
-        if method == b"GET" and not self._service.has_room_for(len(body.lines)):
+        head, body = self._head, body_of(result)
+        assert head
+        self._keeps_alive = head.keep_alive
+        start = frame(head, 200, body, head.keep_alive, self._holder if result else b"", result)
+        if isinstance(body, bytes) or head.method == b"HEAD":
+            return start, None
+        if head.method == b"GET" and not self._service.outbox.has_room_for(len(body.lines)):
             raise HttpError(503, "too many long listings are being read; try again")
-        return self._frame(200, b"", body.size, result), None if method == b"HEAD" else body
+        return start, body
 
     def _log(self, result: Result) -> None:
         head = self._head
@@ -266,84 +269,31 @@ class Connection(asyncio.BufferedProtocol):
             # Many clients read no reply until they have sent all of their body.
             self._to_discard = self._service.limits.body
         self._drop_body()
-        self._holder = b""
+        # After an error within a request, there is no telling where the next one starts.
+        head = self._head
+        self._keeps_alive = head is not None and head.keep_alive and not self._reader.in_body
         try:
             body = f"{exits.printable(str(error))}\n".encode() if str(error) else b""
-            self._send(self._frame(error.status, body, len(body)))
+            self._service.monitor.replies[error.status] += 1
+            self._writer.send(frame(head, error.status, body, self._keeps_alive))
         except MemoryError:
-            self._abandon()
+            self._is_closing = True
+            self._transport.abort()
 
     def _drop_body(self) -> None:
         if self._claim:
             self._service.budget.release(self._claim)
         self._upload = self._claim = None
 
-    def _abandon(self) -> None:
-        """Drop the connection, as the only way left to show that a reply is incomplete."""
-        self._is_closing = True
-        self._transport.abort()
-
     def _refuse_unfinished(self, error: HttpError) -> None:
         self._head = None
         self._refuse(error)
 
-    def _keeps_alive(self) -> bool:
-        # After an error within a request, there is no telling where the next one starts.
-        return self._head is not None and self._head.keep_alive and not self._reader.in_body
-
-    def _frame(self, status: int, body: bytes, size: int, result: Result = 0) -> bytes:
-        """Put the status line and the headers before a body, whose whole size is `size`."""
-        head = self._head
-        self._service.monitor.replies[status] += 1
-        is_http_1_0 = head is not None and head.is_http_1_0
-        start = reply_head(status, self._keeps_alive(), is_http_1_0, int(time())) % size
-        if self._holder:
-            start = b"%sLQ-Holder: %s\r\n\r\n" % (start[:-2], self._holder)
-        if isinstance(result, Document):
-            start = result.amend(start)
-        return start if head and head.method == b"HEAD" else start + body
-
-    def _send(self, data: bytes, rest: LongBody | None = None) -> None:
-        try:
-            self._transport.write(data)
-            if rest:
-                self._long_reply = rest
-                self._service.lines_in_flight += len(rest.lines)
-                self._loop.call_soon(self._send_long_reply)
-            elif not self._keeps_alive():
-                self._close_gently()
-        except MemoryError:
-            self._abandon()
-        if self._transport.is_closing():
-            # The write failed. Stop here, or pipelined requests would take lines and lose them.
-            self._is_closing = True
-
-    def _send_long_reply(self) -> None:
-        """Write the next block of a long reply, unless the client is not keeping up.
-
-        Only one block is written in each turn of the event loop, so other clients are served too.
-        """
-        if self._transport.is_closing() or self._is_congested:
-            return
-        if self._long_reply:
-            self._progress_at = monotonic()
-            try:
-                if block := self._service.spare.retrying(self._long_reply.next_block):
-                    self._transport.write(block)
-                    self._loop.call_soon(self._send_long_reply)
-                    return
-            except MemoryError:
-                self._abandon()
-                return
-            self._drop_long_reply()
-            if not self._keeps_alive():
-                self._close_gently()
-        self._advance()
-
-    def _drop_long_reply(self) -> None:
-        if self._long_reply:
-            self._service.lines_in_flight -= len(self._long_reply.lines)
-        self._long_reply = None
+    def _on_sent(self) -> None:
+        if self._keeps_alive:
+            self._advance()
+        else:
+            self._close_gently()
 
     def _close_gently(self) -> None:
         """Close the connection, but not at once if the client may still be sending."""
@@ -370,11 +320,10 @@ class Connection(asyncio.BufferedProtocol):
         """Drop the client if it has made no progress for too long, or else check again later."""
         timeout = self._service.timeout
         is_sending = self._upload or self._reader.unread or self._to_discard or not self._has_served
-        is_reading = self._long_reply or self._transport.get_write_buffer_size()
-        if is_reading and (unsent := sockets.unsent_bytes(self._transport)) != self._last_unsent:
-            self._last_unsent, self._progress_at = unsent, monotonic()
+        is_reading = self._writer.awaits_reader()
         allowed = timeout if is_sending or is_reading else max(timeout, IDLE_TIMEOUT)
-        left = timeout if self._awaits_store else self._progress_at + allowed - monotonic()
+        progress_at = max(self._progress_at, self._writer.progress_at)
+        left = timeout if self._awaits_store else progress_at + allowed - monotonic()
         if left > 0:
             self._timer = self._loop.call_later(min(left, timeout), self._check_for_stall)
         elif is_reading or self._is_closing:

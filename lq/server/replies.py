@@ -5,11 +5,12 @@ from contextlib import suppress
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
+from time import time
 from typing import TypeVar
 
 from common.cli import exits
 from common.cli.sizes import KIB, MIB
-from lq.server.http import HttpError
+from lq.server.http import Head, HttpError
 from lq.stores.base import Lines, Result, Unavailable
 
 Value = TypeVar("Value")
@@ -73,6 +74,25 @@ def body_of(result: Result) -> bytes | LongBody:
     if (size := sum(map(len, result)) + len(result)) <= WRITE_SIZE:
         return b"\n".join([*result, b""])
     return LongBody(result, size)
+
+
+def frame(
+    request: Head | None,
+    status: int,
+    body: bytes | LongBody,
+    keep_alive: bool,
+    holder: bytes = b"",
+    result: Result = 0,
+) -> bytes:
+    """Return a reply's status line and headers, followed by its body unless that is long."""
+    size, text = (len(body), body) if isinstance(body, bytes) else (body.size, b"")
+    is_http_1_0 = request is not None and request.is_http_1_0
+    start = reply_head(status, keep_alive, is_http_1_0, int(time())) % size
+    if holder:
+        start = b"%sLQ-Holder: %s\r\n\r\n" % (start[:-2], holder)
+    if isinstance(result, Document):
+        start = result.amend(start)
+    return start if request and request.method == b"HEAD" else start + text
 
 
 def refusal_for(error: BaseException) -> HttpError:

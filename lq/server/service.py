@@ -9,11 +9,10 @@ from lq.server.guards import Guards
 from lq.server.http import Head, HttpError
 from lq.server.replies import Spare
 from lq.server.route import Route
+from lq.server.writer import Outbox
 from lq.stores.base import Store
 
 READ_SIZE = 64 * 1024
-# A listing holds a reference to each line until it is sent. This bounds them all to about 64 MB.
-MOST_LINES_IN_FLIGHT = 8_000_000
 
 
 class Service:
@@ -23,10 +22,10 @@ class Service:
         self.budget = Budget(store, max_memory, limits.line)
         self.monitor = monitoring.Monitor(store, max_memory)
         self.spare = Spare()
+        self.outbox = Outbox(self.spare)
         self.limits = limits
         self.timeout = timeout
         self.most_connections = 0
-        self.lines_in_flight = 0
         # Receiving into one buffer spares an allocation of 256 KiB for each request.
         self.buffer = memoryview(bytearray(READ_SIZE))
 
@@ -43,10 +42,6 @@ class Service:
             return route
 
         self.admit = admit
-
-    def has_room_for(self, lines: int) -> bool:
-        """Whether a listing of this many lines may start. It always may if it is the only one."""
-        return not self.lines_in_flight or self.lines_in_flight + lines <= MOST_LINES_IN_FLIGHT
 
 
 def _check_headers(head: Head) -> None:

@@ -80,7 +80,7 @@ def test_any_failure_of_the_store_is_named(monkeypatch, error, status):
 
 
 @pytest.mark.parametrize(
-    "step", [(connection, "body_of"), (connection, "reply_head"), (LongBody, "next_block")]
+    "step", [(connection, "body_of"), (connection, "frame"), (LongBody, "next_block")]
 )
 def test_lines_that_were_taken_arrive_although_memory_runs_out(monkeypatch, step):
     sent = raw_request("POST /q/shift?n=60000", CLOSE)

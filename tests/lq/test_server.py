@@ -328,3 +328,23 @@ def test_term_lets_a_reply_under_way_finish(spawn):
 def test_a_port_in_use_is_one_line(spawn):
     server = Server(spawn)
     assert_complaint(run("lq", str(server.port)), "lq", f"{server.port}: Address already in use")
+
+
+def test_requests_that_arrive_with_the_end_of_tls_are_answered(spawn, tls_options):
+    server = Server(spawn, *tls_options)
+    server.curl("/q", "--cacert", "cert", "-T", "-", input=b"a\nb\n")
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    tls = ssl.create_default_context(cafile="cert").wrap_bio(incoming, outgoing, False, "127.0.0.1")
+    with server.connect() as connection:
+        while not tls.version():
+            try:
+                tls.do_handshake()
+            except ssl.SSLWantReadError:
+                connection.sendall(outgoing.read())
+                incoming.write(connection.recv(65536))
+        tls.write(raw_request("POST /q/shift") * 2)
+        with suppress(ssl.SSLWantReadError):
+            tls.unwrap()
+        connection.sendall(outgoing.read())
+        incoming.write(read_to_end(connection))
+    assert replies(tls.read(65536) + tls.read(65536)) == [(200, b"a\n"), (200, b"b\n")]
