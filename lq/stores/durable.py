@@ -1,7 +1,7 @@
 """A store whose replies wait until what they report is on disk.
 
-Changes are made in memory at once. All those of one turn of the event loop share a commit, and
-while it is written the next turn's requests gather in their sockets.
+Changes are made in memory at once. All those of a few turns of the event loop share a commit, and
+while it is written further requests gather in their sockets.
 """
 
 import asyncio
@@ -19,6 +19,9 @@ from lq.stores.memory import Arguments, MemoryStore, Operation, abort, insist
 
 # Health checks need no token, so those of a healthy file share one write for this many seconds.
 _PROBE_INTERVAL = 1.0
+# The last commit's clients need this many turns to get their replies and ask again. With fewer,
+# clients fall into groups that pay for a commit each.
+_TURNS_PER_COMMIT = 3
 
 
 class DurableStore(MemoryStore):
@@ -64,7 +67,7 @@ class DurableStore(MemoryStore):
         if not self.queues.log:
             return result
         if not self._is_commit_due:
-            asyncio.get_running_loop().call_soon(insist, self._commit)
+            self._commit_after(_TURNS_PER_COMMIT)
             self._is_commit_due = True
         future: Future[Result] = Future()
         self._current = future, (result, operation, arguments)
@@ -87,6 +90,12 @@ class DurableStore(MemoryStore):
 
     def _wait_again(self, take: Take, wait: Wait) -> Outcome:
         return [] if wait.over.done() or not wait.is_present() else self.take_or_wait(take, wait)
+
+    def _commit_after(self, turns: int) -> None:
+        if turns:
+            asyncio.get_running_loop().call_soon(insist, self._commit_after, turns - 1)
+        else:
+            self._commit()
 
     def _commit(self) -> None:
         """Write the logged changes, and send the replies that wait. It is safe to repeat this."""
