@@ -161,7 +161,8 @@ def test_a_commit_that_fails_at_any_step_still_serves_those_who_shared_it():
         waiters = await prepare(store)
         outcomes = [OPERATIONS[name](store) for name in ("add for waiters", "settle", "replace")]
         with failing_at(step) as failed:
-            await asyncio.sleep(0)
+            for _ in range(durable._TURNS_PER_COMMIT):
+                await asyncio.sleep(0)
         replies = await asyncio.gather(*outcomes, *waiters[:2])
         assert stored(store) == state(store)[0]
         return failed, (replies, state(store)[0][b"q.done"], state(store)[0][b"empty"])
