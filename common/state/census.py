@@ -1,6 +1,7 @@
 """Which files are flocked, found without a lock call that could turn another caller away."""
 
 import os
+from functools import cached_property
 
 from common.process import processes
 
@@ -10,26 +11,34 @@ def _name(file: os.stat_result) -> bytes:
 
 
 class Census:
-    """The flocks that Linux shows us at one moment. Elsewhere it is empty."""
-
-    def __init__(self) -> None:
-        try:
-            with open("/proc/locks", "rb") as table:
-                rows = [line.split() for line in table]
-        except OSError:
-            rows = []
-        self._takers = {row[5]: int(row[4]) for row in rows if row[1] == b"FLOCK"}
-        # The table hides a dead taker's lock inside a container, and misnames devices on btrfs.
-        for process in processes.living() if processes.has_proc() else []:
-            for file in _locked_by(process.pid):
-                self._takers.setdefault(_name(file), process.pid)
+    """The flocks that Linux shows us, each source read once and only if needed. Elsewhere: none."""
 
     def taker(self, path: str) -> int | None:
         """The pid that took the file's lock, or one that inherited it; None if it is free."""
         try:
-            return self._takers.get(_name(os.lstat(path)))
+            name = _name(os.lstat(path))
         except FileNotFoundError:
             return None
+        # The table hides a dead taker's lock inside a container, and misnames devices on btrfs.
+        return self._table[name] if name in self._table else self._descriptors.get(name)
+
+    @cached_property
+    def _table(self) -> dict[bytes, int]:
+        try:
+            with open("/proc/locks", "rb") as table:
+                rows = [line.split() for line in table]
+        except OSError:
+            return {}
+        return {row[5]: int(row[4]) for row in rows if row[1] == b"FLOCK"}
+
+    @cached_property
+    def _descriptors(self) -> dict[bytes, int]:
+        """This reads every descriptor of every process, which takes seconds on a crowded host."""
+        takers: dict[bytes, int] = {}
+        for process in processes.living() if processes.has_proc() else []:
+            for file in _locked_by(process.pid):
+                takers.setdefault(_name(file), process.pid)
+        return takers
 
 
 def _locked_by(pid: int) -> list[os.stat_result]:
