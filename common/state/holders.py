@@ -4,6 +4,10 @@ import os
 
 from common.process import processes
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
 
 def held_by_ancestor(descriptor: int) -> bool:
     """Whether we or an ancestor hold this file's lock, so that waiting would deadlock."""
@@ -13,18 +17,36 @@ def held_by_ancestor(descriptor: int) -> bool:
 
 def holds(pid: int, file: os.stat_result) -> bool:
     """Whether that process has the file open and locked through that very descriptor."""
+    return any(os.path.samestat(locked, file) for locked in locked_by(pid))
+
+
+def locked_by(pid: int) -> "Iterator[os.stat_result]":
+    """The files that this process has open and locked."""
     try:
         numbers = os.listdir(f"/proc/{pid}/fdinfo")
     except OSError:
-        return False
+        return
     for number in numbers:
         if b"FLOCK" in processes.read_proc(pid, f"fdinfo/{number}"):
             try:
-                if os.path.samestat(os.stat(f"/proc/{pid}/fd/{number}"), file):
-                    return True
+                yield os.stat(f"/proc/{pid}/fd/{number}")
             except OSError:
                 continue
-    return False
+
+
+def listed_name(file: os.stat_result) -> bytes:
+    """How /proc/locks names the file."""
+    return b"%02x:%02x:%d" % (os.major(file.st_dev), os.minor(file.st_dev), file.st_ino)
+
+
+def listed_flocks() -> list[tuple[bytes, int]]:
+    """The file and the taker of each flock in /proc/locks."""
+    try:
+        with open("/proc/locks", "rb") as table:
+            rows = [line.split() for line in table]
+    except OSError:
+        return []
+    return [(row[5], int(row[4])) for row in rows if row[1] == b"FLOCK"]
 
 
 def live_holder(taker: int, path: str) -> int:
@@ -47,13 +69,10 @@ def taken_by_other_than(pid: int, path: str) -> bool:
     It names nobody if the process that took the lock has died and a child of it holds on.
     """
     try:
-        file = os.lstat(path)
-        with open("/proc/locks", "rb") as table:
-            rows = [line.split() for line in table]
+        name = listed_name(os.lstat(path))
     except OSError:
         return False
-    name = b"%02x:%02x:%d" % (os.major(file.st_dev), os.minor(file.st_dev), file.st_ino)
-    takers = [int(row[4]) for row in rows if row[1] == b"FLOCK" and row[5] == name]
+    takers = [taker for file, taker in listed_flocks() if file == name]
     return any(taker > 0 and pid not in _pids_of(taker) for taker in takers)
 
 
