@@ -8,11 +8,11 @@ test: fixtures
 fixtures:
     printf '%s\0' tests/fixtures/*/* | xargs -0 -n1 -P8 python tests/run_fixture.py
 
-# Check style, types and the layers of imports
+# Check style, the types for each system, and the layers of imports
 lint:
     ruff check
     ruff format --check
-    mypy
+    for system in linux darwin freebsd; do MYPYPATH="$(python -c 'import sys; print(sys.prefix)')/links" mypy --platform $system --cache-dir .mypy_cache/$system || exit; done
     python tests/project/check_layers.py
 
 # Fix what ruff can, and format

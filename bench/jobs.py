@@ -7,8 +7,8 @@ from pathlib import Path
 
 from bench.measure import compared, in_turn, megabytes, missing, output_of, shell, sized, time_once
 from bench.wrappers import interpreter
-from common.jobs import jobid, joblog
-from common.process import processes
+from runutils.common.jobs import jobid, joblog
+from runutils.common.system import processes
 
 C_NQ = "/usr/bin/nq"
 WAITING = 20

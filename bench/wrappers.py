@@ -39,7 +39,9 @@ def start_up():
     ours["a memoize miss that is stored"] = ["memoize", "-r", "echo", "hi"]
     stack = ["spew", "memoize", "retry", "prefix", "true"]
     # What a launcher written by older pip adds.
-    old_launcher = f"import re, sys; sys.argv = {['spew', 'true']}; import spew.main as m; m.main()"
+    old_launcher = (
+        f"import re, sys; sys.argv = {['spew', 'true']}; import runutils.spew.main as m; m.main()"
+    )
     others = {
         "the same with `RUNUTILS_FUSE=0`": ["env", "RUNUTILS_FUSE=0", *stack],
         "`spew true` by a launcher that imports `re`": [interpreter(), "-E", "-c", old_launcher],

@@ -1,3 +1,3 @@
 """What the runutils tools share."""
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"

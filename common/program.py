@@ -4,17 +4,17 @@ import gc
 import os
 import sys
 
-from common import __version__, suite
-from common.cli import exits, messages
-from common.process import descriptors, signals
-from common.process.signals import signal
+from runutils.common import __version__, suite
+from runutils.common.cli import exits, messages
+from runutils.common.system import descriptors, signals
+from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
-    from common.cli.options import Tool
+    from runutils.common.cli.options import Tool
 
 # Python's substitutes for the C locale.
 _COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
@@ -46,18 +46,18 @@ def _start(program: "Tool") -> int:
             f'{{\n  "Path": "runutils/{tool.program}",\n  "Version": "{__version__}"\n}}\n'
         )
     if arguments.has("--completions"):
-        from common.cli.completions import script
+        from runutils.common.cli.completions import script
 
         return _show(arguments.get("--completions", lambda sh: script(sh, suite.installed()), ""))
     arguments.check_needs()
     if any("://" in word for word in arguments.words):
-        from common.cli import secrets
+        from runutils.common.cli import secrets
 
         secrets.hide_from_ps()
     if tool.wraps and tool.operands == "command":
         _look_for_recorder()
     if tool.wraps and os.getpid() == 1:
-        from common.process import init
+        from runutils.common.process import init
 
         init.fork_and_reap()
     return tool.policy(arguments)
@@ -72,7 +72,7 @@ def _look_for_recorder() -> None:
         except OSError:
             continue
         if descriptors.REPORTS_NAME in link:
-            from common.process import reports
+            from runutils.common.process import reports
 
             reports.join(path, distance)
             return
@@ -98,7 +98,7 @@ def end_with(work: "Callable[[], int]") -> "NoReturn":
 
 
 def _show(text: str) -> int:
-    from common.streams import output
+    from runutils.common.streams import output
 
     output.write(1, text.encode())
     return 0

@@ -4,23 +4,23 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from common.cli.options import Tool
+    from runutils.common.cli.options import Tool
 
 # Each program, and the module that has its `TOOL` and its `main`.
 COMMANDS = {
-    "lq": "lq.main",
-    "memoize": "memoize.main",
-    "nq": "nq.main",
-    "nqtail": "nqtail.main",
-    "nqterm": "nq.term",
-    "once": "once.main",
-    "prefix": "prefix.main",
-    "ratelimit": "ratelimit.main",
-    "retry": "retry.main",
-    "runlog": "runlog.main",
-    "spew": "spew.main",
-    "sqlock": "sqlock.main",
-    "watchdog": "watchdog.main",
+    "lq": "runutils.lq.main",
+    "memoize": "runutils.memoize.main",
+    "nq": "runutils.nq.main",
+    "nqtail": "runutils.nqtail.main",
+    "nqterm": "runutils.nq.term",
+    "once": "runutils.once.main",
+    "prefix": "runutils.prefix.main",
+    "ratelimit": "runutils.ratelimit.main",
+    "retry": "runutils.retry.main",
+    "runlog": "runutils.runlog.main",
+    "spew": "runutils.spew.main",
+    "sqlock": "runutils.sqlock.main",
+    "watchdog": "runutils.watchdog.main",
 }
 # The options whose value is a shell's script. A tool that is installed alone cannot ask the others.
 HOOKS = {
@@ -31,7 +31,7 @@ HOOKS = {
 # The options and variables whose whole value is a secret.
 SECRET_SETTINGS = ("--ping", "RUNLOG_PING")
 # The wrappers that run their command under a lock, by the names of their processes.
-GUARDED = (b"once", b"sqlock")
+GUARDED = ("once", "sqlock")
 # The tool, and its variable, that name the directory for lock files of shared output.
 OUTPUT_LOCKS = ("spew", "SPEW_DIR")
 
@@ -44,8 +44,8 @@ def load(name: str) -> "Tool | None":
         __import__(COMMANDS[name])
     except ImportError:
         return None
-    # A stranger's package may have the same name.
-    return getattr(sys.modules[COMMANDS[name]], "TOOL", None)
+    tool: Tool = sys.modules[COMMANDS[name]].TOOL
+    return tool
 
 
 def installed() -> "list[Tool]":

@@ -2,13 +2,13 @@
 
 from importlib import import_module
 
-from common import program
-from common.cli.options import Arguments, Option, Tool
-from lq import tokens
+from runutils.common import program
+from runutils.common.cli.options import Arguments, Option, Tool
+from runutils.lq import tokens
 
 
 def _serve(arguments: Arguments) -> int:
-    from lq.server.listener import serve
+    from runutils.lq.server.listener import serve
 
     return serve(arguments)
 
@@ -16,7 +16,7 @@ def _serve(arguments: Arguments) -> int:
 def _subcommand(name: str, module: str, *options: Option) -> Tool:
     def policy(arguments: Arguments) -> int:
         """Import the subcommand's module only when it is run."""
-        return int(getattr(import_module(f"lq.client.{module}"), f"run_{name}")(arguments))
+        return int(getattr(import_module(f"runutils.lq.client.{module}"), f"run_{name}")(arguments))
 
     return Tool(
         f"lq {name}",

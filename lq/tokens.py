@@ -4,9 +4,9 @@ import os
 import re
 from codecs import BOM_UTF8
 
-from common.cli import exits
-from common.cli.options import Arguments, Option
-from common.cli.sizes import MIB
+from runutils.common.cli import exits
+from runutils.common.cli.options import Arguments, Option
+from runutils.common.cli.sizes import MIB
 
 OPTION = Option("--token-file", "FILE")
 

@@ -3,8 +3,8 @@
 import re
 import textwrap
 
-from common.cli.helptext import HelpEntry, help_entries
 from manual import roff
+from runutils.common.cli.helptext import HelpEntry, help_entries
 
 
 def titled_sections(text: str) -> dict[str, str]:

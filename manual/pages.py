@@ -6,11 +6,10 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode as Node
 
-from common import suite
-from common.cli import options
 from manual import helptext, roff
+from runutils.common import suite
 
-ROOT = Path(options.ROOT)
+ROOT = Path(__file__).resolve().parent.parent
 COMMANDS = [each for program in suite.installed() for each in (program, *program.subcommands)]
 PROGRAMS = [command.name for command in COMMANDS if " " not in command.name]
 OVERVIEW_SOURCES = ("conventions", "child", "lists")

@@ -3,10 +3,10 @@
 import re
 import textwrap
 
-from common import __version__
+from runutils.common import __version__
 
 # The release's date, not the day of the run, so that the same sources give the same pages.
-RELEASED = "2026-12-29"
+RELEASED = "2026-12-30"
 
 # Left alone, these may be typeset as dashes, curly quotes and accents, which no shell takes.
 _GLYPHS = str.maketrans(

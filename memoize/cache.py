@@ -6,9 +6,9 @@ import os
 import stat
 import time
 
-from common.cli import exits
-from common.process import loop
-from common.state import directories
+from runutils.common.cli import exits
+from runutils.common.process import loop
+from runutils.common.state import directories
 
 SUFFIX = ".stdout"
 # Beside an entry NAME: `.NAME.partial` is its next version, and also the lock for writing it.

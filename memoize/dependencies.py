@@ -4,8 +4,8 @@ import errno
 import os
 import stat
 
-from common.cli import exits
-from common.state import keys
+from runutils.common.cli import exits
+from runutils.common.state import keys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

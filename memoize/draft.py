@@ -3,17 +3,17 @@
 import fcntl
 import os
 
-from common.cli import exits, messages
-from common.process import loop
-from common.state import directories, locks
-from common.streams import output
-from memoize import cache
-from memoize.cache import DETAILS, FAILURE, NAMED, NEXT_DETAILS, PARTIAL, beside
-from memoize.lookup import Lookup
+from runutils.common.cli import exits, messages
+from runutils.common.process import loop
+from runutils.common.state import directories, locks
+from runutils.common.streams import output
+from runutils.memoize import cache
+from runutils.memoize.cache import DETAILS, FAILURE, NAMED, NEXT_DETAILS, PARTIAL, beside
+from runutils.memoize.lookup import Lookup
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from common.streams.spool import Spool
+    from runutils.common.streams.spool import Spool
 
 # How long a caller waits for another run before it says so.
 _SILENT_WAIT = 1.0
@@ -73,7 +73,7 @@ class Draft:
         return directories.open_file(self._path, os.O_RDWR, 0o600)
 
     def _wait_for_writer(self) -> None:
-        from common.state import holders
+        from runutils.common.state import holders
 
         if holders.held_by_ancestor(self.descriptor):
             raise _Busy(f"a parent process is writing this same entry: '{self._lookup.path}'")

@@ -5,10 +5,11 @@ import os
 import select
 import stat
 
-from common import suite
-from common.process import descriptors, launch, loop
-from common.process.signals import signal
-from common.streams import output
+from runutils.common import suite
+from runutils.common.process import launch, loop
+from runutils.common.streams import output
+from runutils.common.system import descriptors
+from runutils.common.system.signals import signal
 
 # What stdin offers. A silent pipe may be idle for good, or have a writer that is slow to start.
 NOTHING, SILENCE, BYTES = range(3)
@@ -58,7 +59,7 @@ def hash_stdin(always_copies: bool) -> tuple[str, int | None]:
     """The hash of all of stdin, and where the command can read it again if not there."""
     import hashlib
 
-    from common.streams.spool import Spool
+    from runutils.common.streams.spool import Spool
 
     hashed = hashlib.sha256()
     start = offset()

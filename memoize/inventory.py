@@ -3,12 +3,12 @@
 import os
 import time
 
-from common.cli import durations, messages
-from common.state import directories, locks
-from common.streams import output
-from memoize import cache
-from memoize.cache import DETAILS, FAILURE, NAMED, NEXT_DETAILS, PARTIAL, SUFFIX, beside
-from memoize.lookup import Settings
+from runutils.common.cli import durations, messages
+from runutils.common.state import directories, locks
+from runutils.common.streams import output
+from runutils.memoize import cache
+from runutils.memoize.cache import DETAILS, FAILURE, NAMED, NEXT_DETAILS, PARTIAL, SUFFIX, beside
+from runutils.memoize.lookup import Settings
 
 # How many files a miss reads for the sake of a hint.
 _MOST_SEARCHED = 200
@@ -121,7 +121,7 @@ def show(settings: Settings, as_json: bool) -> int:
     import json
     import shlex
 
-    from common.cli import table
+    from runutils.common.cli import table
 
     items = _items(_files(settings.cache_directory()))
     for item in items:

@@ -2,17 +2,18 @@
 
 import os
 
-from common.cli import durations, exits, messages
-from common.cli.options import Arguments
-from common.process import descriptors, loop
-from common.state import directories, keys
-from common.streams import output
-from memoize import cache, inputs
-from memoize.cache import Entry
+from runutils.common.cli import durations, exits, messages
+from runutils.common.cli.options import Arguments
+from runutils.common.process import loop
+from runutils.common.state import directories, keys
+from runutils.common.streams import output
+from runutils.common.system import descriptors
+from runutils.memoize import cache, inputs
+from runutils.memoize.cache import Entry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from memoize.dependencies import Dependencies
+    from runutils.memoize.dependencies import Dependencies
 
 
 def parse_variable(name: str) -> str:
@@ -23,7 +24,7 @@ def parse_variable(name: str) -> str:
 
 
 def parse_size(text: str) -> int:
-    from common.cli import sizes
+    from runutils.common.cli import sizes
 
     return 0 if text.strip() == "0" else sizes.parse(text)
 
@@ -122,7 +123,7 @@ class Lookup:
             value = f"\0{os.environ[name]}" if name in os.environ else ""
             fields.append(f"\0env\0{name}{value}")
         if (settings.deps or settings.hashed) and settings.is_keyed:
-            from memoize.dependencies import Dependencies
+            from runutils.memoize.dependencies import Dependencies
 
             self.dependencies = Dependencies(settings.deps, settings.hashed, settings.cache_root)
             fields += self.dependencies.fields

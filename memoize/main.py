@@ -2,10 +2,10 @@
 
 import os
 
-from common import program
-from common.cli import exits, messages
-from common.cli.options import FOREGROUND, Arguments, Option, Tool
-from memoize.lookup import Lookup, Settings
+from runutils.common import program
+from runutils.common.cli import exits, messages
+from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool
+from runutils.memoize.lookup import Lookup, Settings
 
 OPTIONS = (
     Option("-t --ttl", "DUR", env="MEMOIZE_TTL"),
@@ -40,7 +40,7 @@ OPTIONS = (
 def memoize(arguments: Arguments) -> int:
     settings = Settings(arguments)
     if settings.mode == "--list" or settings.sweeps:
-        from memoize import inventory
+        from runutils.memoize import inventory
 
         if settings.mode == "--list":
             return inventory.show(settings, arguments.has("--json"))
@@ -55,7 +55,7 @@ def memoize(arguments: Arguments) -> int:
     if old and old.is_younger_than(settings.ttl) and settings.mode != "--refresh":
         is_due = settings.refresh_after is not None and old.age >= settings.refresh_after
         if is_due and settings.mode != "--cache-only":
-            from memoize.miss import renew_in_background
+            from runutils.memoize.miss import renew_in_background
 
             renew_in_background(lookup, old)
         return lookup.serve_hit(old)
@@ -64,14 +64,14 @@ def memoize(arguments: Arguments) -> int:
     if settings.mode == "--cache-only":
         messages.log(lookup.why_missed(old))
         raise exits.Failure(f"cache is not found{hint(lookup)}")
-    from memoize.miss import run_on_miss
+    from runutils.memoize.miss import run_on_miss
 
     return run_on_miss(lookup, old)
 
 
 def hint(lookup: Lookup) -> str:
     """What to add to the message of a miss, if there is an entry that the user may expect."""
-    from memoize import inventory
+    from runutils.memoize import inventory
 
     settings = lookup.settings
     if lookup.unusable:

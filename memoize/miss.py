@@ -2,21 +2,22 @@
 
 import os
 
-from common import program
-from common.cli import exits, messages
-from common.process import descriptors, loop, signals
-from common.process.child import Child, Result
-from common.process.launch import CannotStart, Command
-from common.streams import output
-from common.streams.capture import Capture, Sink
-from memoize import inputs
-from memoize.cache import Entry
-from memoize.draft import Draft
-from memoize.lookup import Lookup
+from runutils.common import program
+from runutils.common.cli import exits, messages
+from runutils.common.process import loop
+from runutils.common.process.child import Child, Result
+from runutils.common.process.launch import CannotStart, Command
+from runutils.common.streams import output
+from runutils.common.streams.capture import Capture, Sink
+from runutils.common.system import descriptors, signals
+from runutils.memoize import inputs
+from runutils.memoize.cache import Entry
+from runutils.memoize.draft import Draft
+from runutils.memoize.lookup import Lookup
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from common.streams.spool import Spool
+    from runutils.common.streams.spool import Spool
 
 # A command that died of one of these was stopped, and has not failed.
 _STOPPED = {exits.SIGNALLED + number for number in (*signals.ENDING, signals.signal.SIGKILL)}
@@ -127,7 +128,7 @@ def _is_worth_keeping(lookup: Lookup, result: Result, size: int) -> bool:
 
 
 def _new_spool() -> "Spool":
-    from common.streams.spool import Spool
+    from runutils.common.streams.spool import Spool
 
     return Spool()
 

@@ -2,12 +2,12 @@
 
 import os
 
-from common import program
-from common.cli import exits
-from common.cli.options import Arguments, Option, Tool, whole_number
-from common.jobs.queuedir import JOB_OPTIONS, Queue
-from common.streams import output
-from nq.running.schedule import MOST_JOBS
+from runutils.common import program
+from runutils.common.cli import exits
+from runutils.common.cli.options import Arguments, Option, Tool, whole_number
+from runutils.common.jobs.queuedir import JOB_OPTIONS, Queue
+from runutils.common.streams import output
+from runutils.nq.running.schedule import MOST_JOBS
 
 OPTIONS = (
     *JOB_OPTIONS,
@@ -51,7 +51,7 @@ def open_queue(arguments: Arguments, create: bool) -> Queue:
     except (AttributeError, OSError):
         attributes = []
     if any(name.startswith(("user.nq.", ".nq-")) for name in attributes + queue.listing()):
-        from nq.commands.upgrade import take_over
+        from runutils.nq.commands.upgrade import take_over
 
         take_over(queue)
     return queue
@@ -59,7 +59,7 @@ def open_queue(arguments: Arguments, create: bool) -> Queue:
 
 def queue_to_fill(arguments: Arguments) -> Queue:
     """Open the queue for new jobs. A bad command line is refused before a directory is made."""
-    from nq.commands.submit import limit_of
+    from runutils.nq.commands.submit import limit_of
 
     arguments.command()
     limit_of(arguments)
@@ -84,7 +84,7 @@ def steer(mode: str, arguments: Arguments) -> int:
 
 def run_command(mode: str, queue: Queue, arguments: Arguments) -> int:
     """Import only that mode's module, to start sooner, and call its `run`."""
-    module = __import__(f"nq.commands.{MODULES.get(mode, mode[2:])}", fromlist=["run"])
+    module = __import__(f"runutils.nq.commands.{MODULES.get(mode, mode[2:])}", fromlist=["run"])
     return int(module.run(queue, arguments))
 
 

@@ -2,13 +2,13 @@
 
 import os
 
-from common import program
-from common.cli import exits
-from common.cli.options import Arguments, Tool
-from common.jobs import jobid
-from common.jobs.queuedir import Queue
-from nq.running import parking, single
-from nq.running.submission import Submission
+from runutils.common import program
+from runutils.common.cli import exits
+from runutils.common.cli.options import Arguments, Tool
+from runutils.common.jobs import jobid
+from runutils.common.jobs.queuedir import Queue
+from runutils.nq.running import parking, single
+from runutils.nq.running.submission import Submission
 
 
 def resume(arguments: Arguments) -> int:

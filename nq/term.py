@@ -3,16 +3,16 @@
 import os
 import sys
 
-from common import program
-from common.cli import exits, messages
-from common.cli.options import Arguments, Tool
-from common.jobs import jobid
-from common.jobs.queuedir import ARCHIVES, JOB_OPTIONS
-from common.process import launch
-from common.process.child import Child
-from common.process.launch import Command
-from nq.commands.submit import submit
-from nq.main import queue_to_fill
+from runutils.common import program
+from runutils.common.cli import exits, messages
+from runutils.common.cli.options import Arguments, Tool
+from runutils.common.jobs import jobid
+from runutils.common.jobs.queuedir import ARCHIVES, JOB_OPTIONS
+from runutils.common.process import launch
+from runutils.common.process.child import Child
+from runutils.common.process.launch import Command
+from runutils.nq.commands.submit import submit
+from runutils.nq.main import queue_to_fill
 
 # The script that the window runs, where Ctrl-C cancels the job. $1 is nqtail, $2 nq, $3 the id.
 WINDOW = """\

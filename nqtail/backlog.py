@@ -4,13 +4,13 @@ import time
 from collections import deque
 from itertools import islice
 
-from common.jobs import jobid
-from common.jobs.history import History, hold_logs
-from common.jobs.queuedir import Queue
-from common.jobs.records import Job, Record
-from common.jobs.watch import POLL_ALL, Watch
-from common.process import loop
-from common.streams import output
+from runutils.common.jobs import jobid
+from runutils.common.jobs.history import History, hold_logs
+from runutils.common.jobs.queuedir import Queue
+from runutils.common.jobs.records import Job, Record
+from runutils.common.jobs.watch import POLL_ALL, Watch
+from runutils.common.process import loop
+from runutils.common.streams import output
 
 
 class Backlog:

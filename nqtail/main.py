@@ -2,15 +2,15 @@
 
 import time
 
-from common import program
-from common.cli.options import Arguments, Option, Tool
-from common.jobs.history import typed_ids, wanted_states
-from common.jobs.queuedir import DIRECTORY, Queue
-from common.jobs.watch import POLL_ALL
-from common.process import descriptors
-from common.streams import output
-from nqtail.backlog import Backlog
-from nqtail.printers import BarePrinter, LabelPrinter, Printer, QuietPrinter
+from runutils.common import program
+from runutils.common.cli.options import Arguments, Option, Tool
+from runutils.common.jobs.history import typed_ids, wanted_states
+from runutils.common.jobs.queuedir import DIRECTORY, Queue
+from runutils.common.jobs.watch import POLL_ALL
+from runutils.common.streams import output
+from runutils.common.system import descriptors
+from runutils.nqtail.backlog import Backlog
+from runutils.nqtail.printers import BarePrinter, LabelPrinter, Printer, QuietPrinter
 
 OPTIONS = (
     Option("-a --all"),

@@ -2,11 +2,11 @@
 
 import os
 
-from common.cli import messages
-from common.jobs import joblog
-from common.jobs.records import Job
-from common.process import loop
-from common.streams import output
+from runutils.common.cli import messages
+from runutils.common.jobs import joblog
+from runutils.common.jobs.records import Job
+from runutils.common.process import loop
+from runutils.common.streams import output
 
 
 def _print(data: bytes) -> None:

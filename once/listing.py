@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from common.cli import durations, exits, table
-from common.cli.options import Arguments
-from common.state import directories, holders, keys
-from common.streams import output
-from once.slot import JOB_SUFFIX, find_directories
+from runutils.common.cli import durations, exits, table
+from runutils.common.cli.options import Arguments
+from runutils.common.state import directories, holders, keys
+from runutils.common.streams import output
+from runutils.once.slot import JOB_SUFFIX, find_directories
 
 _SLOT_FILE = re.compile(r"([0-9a-f]{64}(?:\.[0-9]+)?)(?:\.holder)?")
 

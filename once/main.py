@@ -2,12 +2,12 @@
 
 import time
 
-from common import program
-from common.cli import durations, messages
-from common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from common.process.launch import Command
-from common.state import directories, gates, holders, keys
-from once.slot import Slot, find_directories, take_free
+from runutils.common import program
+from runutils.common.cli import durations, messages
+from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
+from runutils.common.process.launch import Command
+from runutils.common.state import directories, gates, holders, keys
+from runutils.once.slot import Slot, find_directories, take_free
 
 OPTIONS = (
     *gates.OPTIONS,
@@ -49,7 +49,7 @@ def turn_away(settings: Settings, slots: list[Slot]) -> int:
 
 def once(arguments: Arguments) -> int:
     if arguments.has("--list"):
-        from once import listing
+        from runutils.once import listing
 
         return listing.show(arguments)
     settings = Settings(arguments)
@@ -57,7 +57,7 @@ def once(arguments: Arguments) -> int:
     slots = [Slot(places, name) for name in directories.numbered(settings.key, settings.jobs)]
     slot = take_free(slots)
     if slot is None and settings.gate.waits:
-        from once import waiting
+        from runutils.once import waiting
 
         if waiting.would_deadlock(slots):
             cause = "by an ancestor of this process: waiting would deadlock"

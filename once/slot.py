@@ -3,12 +3,12 @@
 import fcntl
 import os
 
-from common import suite
-from common.cli import exits, messages
-from common.process import descriptors
-from common.process.guard import GuardedChild
-from common.process.launch import Command
-from common.state import directories, holders, keys, locks
+from runutils.common import suite
+from runutils.common.cli import exits, messages
+from runutils.common.process.guard import GuardedChild
+from runutils.common.process.launch import Command
+from runutils.common.state import directories, holders, keys, locks
+from runutils.common.system import descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -192,7 +192,7 @@ class Slot:
 def _write_job(path: str, job: list[str]) -> None:
     """`job` is the label, which may be empty, and then the command. No fault here stops it."""
     if any("://" in word or word.startswith(suite.SECRET_SETTINGS) for word in job):
-        from common.cli.secrets import masked_words
+        from runutils.common.cli.secrets import masked_words
 
         job = masked_words(job)
     directories.discard(path)

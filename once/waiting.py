@@ -2,10 +2,11 @@
 
 import os
 
-from common.cli import exits
-from common.process import loop, processes
-from common.state import gates, holders, locks
-from once.slot import LockFile, Slot, take_free
+from runutils.common.cli import exits
+from runutils.common.process import loop
+from runutils.common.state import gates, holders, locks
+from runutils.common.system import proc, processes
+from runutils.once.slot import LockFile, Slot, take_free
 
 _RECHECK = 1.0
 
@@ -16,7 +17,7 @@ def would_deadlock(slots: list[Slot]) -> bool:
 
 def _held_by_ancestor(file: LockFile) -> bool:
     if file.old_holder is not None:
-        return file.old_holder in processes.ancestors(os.getpid())
+        return file.old_holder in proc.ancestors(os.getpid())
     try:
         with holders.open_to_read(file.path) as opened:
             return holders.held_by_ancestor(opened.fileno())

@@ -5,15 +5,15 @@ import os
 import select
 import time
 
-from common.streams import output
-from common.streams.capture import Sink
+from runutils.common.streams import output
+from runutils.common.streams.capture import Sink
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from common.streams.spool import Spool
-    from prefix.redraw import Row
+    from runutils.common.streams.spool import Spool
+    from runutils.prefix.redraw import Row
 
 # On a terminal, how long the start of a line waits for its end before it is shown.
 PROMPT_DELAY = 0.05
@@ -141,7 +141,7 @@ class Lines(Sink):
                 self._write_lines(data[:whole])
             self.flush_at = None
         if whole < len(data):
-            from common.streams.spool import Spool
+            from runutils.common.streams.spool import Spool
 
             self._partial = self._partial or Spool()
             self._partial.write(data[whole:])
@@ -187,7 +187,7 @@ class Lines(Sink):
                     output.pass_on(self.destination, piece)
         block = b"".join(self._take_partial(block))
         if self._interactive and (b"\r" in block or ESCAPE in block):
-            from prefix import redraw
+            from runutils.prefix import redraw
 
             if redraw.CONTROL.search(block):
                 self._show([block])
@@ -208,7 +208,7 @@ class Lines(Sink):
 
     def _show(self, pieces: "Iterable[bytes]") -> None:
         """Add to the terminal's current line."""
-        from prefix.redraw import Row
+        from runutils.prefix.redraw import Row
 
         self._row = self._row or Row(self.template)
         for piece in filter(None, pieces):

@@ -3,15 +3,16 @@
 import _thread
 import os
 
-from common import program
-from common.cli import exits
-from common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from common.process import descriptors, loop
-from common.process.child import Child
-from common.process.launch import Command
-from common.streams import output
-from common.streams.capture import Capture, Pump
-from prefix.lines import ESCAPE, Lines, Template
+from runutils.common import program
+from runutils.common.cli import exits
+from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
+from runutils.common.process import loop
+from runutils.common.process.child import Child
+from runutils.common.process.launch import Command
+from runutils.common.streams import output
+from runutils.common.streams.capture import Capture, Pump
+from runutils.common.system import descriptors
+from runutils.prefix.lines import ESCAPE, Lines, Template
 
 OPTIONS = (
     Option("-p --prefix", "TEMPLATE"),
@@ -50,7 +51,7 @@ class Settings:
 def template_for(settings: Settings, stream: int) -> Template:
     text, after = settings.template, settings.delimiter
     if settings.json:
-        from prefix.records import Records
+        from runutils.prefix.records import Records
 
         return Records(text, stream, settings.utc)
     before = (b"STDOUT| " if stream == 1 else b"STDERR| ") if settings.name_streams else b""
@@ -58,7 +59,7 @@ def template_for(settings: Settings, stream: int) -> Template:
     if settings.color == "auto" and os.isatty(stream):
         color = not (os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb")
     if color or settings.pad or ESCAPE in text + after:
-        from prefix.styled import Styled
+        from runutils.prefix.styled import Styled
 
         return Styled(text, before, after, settings.utc, settings.pad, color)
     return Template(text, before, after, settings.utc)
@@ -121,7 +122,7 @@ def prefix(arguments: Arguments) -> int:
         return label_stdin(arguments, stdout)
     stdout.kind = output.KEPT if is_kept() else output.LOG
     if settings.pty:
-        from common.streams import pty
+        from runutils.common.streams import pty
 
         settings.command.variables |= pty.NO_PAGERS
     return Child(settings.command, Capture(stdout, stderr, settings.pty)).finish().exit

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
-from prefix.lines import NUMBER, Template
+from runutils.prefix.lines import NUMBER, Template
 
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 

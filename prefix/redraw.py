@@ -5,7 +5,7 @@ import re
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from prefix.lines import Template
+    from runutils.prefix.lines import Template
 
 # The controls that would leave the cursor in the label's place, or wipe the label.
 _MOVE = rb"(?P<move>\r|\x1bc|\x1b\[(?:\d{0,4}G|\d*[EF]|\d{3,}D|\d*(?:;[01]?)?[Hf]))"

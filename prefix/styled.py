@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from common.cli import table
-from prefix.lines import ESCAPE, NUMBER, Template
+from runutils.common.cli import table
+from runutils.prefix.lines import ESCAPE, NUMBER, Template
 
 # No red, which reads as an error. With a prime number of them, web1 to web9 all differ.
 _PALETTE = b"36 33 32 35 34 96 93 92 95 94 38;5;208".split()

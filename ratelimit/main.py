@@ -3,13 +3,13 @@
 import os
 import time
 
-from common import program
-from common.cli import durations, exits, messages
-from common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from common.process import launch, loop
-from common.process.child import Child
-from common.process.launch import Command
-from common.state import directories, gates, keys, locks
+from runutils.common import program
+from runutils.common.cli import durations, exits, messages
+from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
+from runutils.common.process import launch, loop
+from runutils.common.process.child import Child
+from runutils.common.process.launch import Command
+from runutils.common.state import directories, gates, keys, locks
 
 OPTIONS = (
     Option("-i --interval", "DUR", env="RATELIMIT_INTERVAL"),

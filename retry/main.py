@@ -3,14 +3,15 @@
 import os
 import sys
 
-from common import program
-from common.cli import durations, exits, messages
-from common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from common.process import loop, signals
-from common.process.child import Child, Result
-from common.process.launch import CannotStart, Command
-from common.streams import output
-from retry.streams import Inputs, Outputs
+from runutils.common import program
+from runutils.common.cli import durations, exits, messages
+from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
+from runutils.common.process import loop
+from runutils.common.process.child import Child, Result
+from runutils.common.process.launch import CannotStart, Command
+from runutils.common.streams import output
+from runutils.common.system import signals
+from runutils.retry.streams import Inputs, Outputs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -292,7 +293,7 @@ def delay_after(settings: Settings, attempt: Attempt) -> float:
 
 def run_between(settings: Settings, attempt: Attempt) -> int | None:
     """Returns what retry must exit with, or None if it may go on."""
-    from common.process import hooks
+    from runutils.common.process import hooks
 
     variables = {"RETRY_STATUS": str(attempt.result.status), "RETRY_ATTEMPT": str(attempt.number)}
     hook = hooks.start_script(settings.between, variables)

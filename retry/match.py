@@ -4,9 +4,9 @@ import os
 import re
 import time
 
-from common.cli import durations, messages
-from common.process import loop
-from common.streams.capture import Sink
+from runutils.common.cli import durations, messages
+from runutils.common.process import loop
+from runutils.common.streams.capture import Sink
 
 # Output is searched a window at a time; a match may span the overlap between two.
 WINDOW = 1024 * 1024

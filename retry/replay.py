@@ -6,11 +6,11 @@ import os
 import select
 import sys
 
-from common.cli import exits
-from common.process import loop
-from common.process.signals import signal
-from common.streams import output
-from common.streams.spool import Spool
+from runutils.common.cli import exits
+from runutils.common.process import loop
+from runutils.common.streams import output
+from runutils.common.streams.spool import Spool
+from runutils.common.system.signals import signal
 
 _CAN_PEEK = sys.platform == "linux"
 _F_SETOWN_EX, _F_OWNER_TID = 15, 0

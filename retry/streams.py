@@ -5,18 +5,19 @@ import os
 import stat
 import sys
 
-from common.cli import messages
-from common.process import descriptors, loop
-from common.streams import output
-from common.streams.capture import Capture
-from common.streams.spool import Held
+from runutils.common.cli import messages
+from runutils.common.process import loop
+from runutils.common.streams import output
+from runutils.common.streams.capture import Capture
+from runutils.common.streams.spool import Held
+from runutils.common.system import descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import re
 
-    from retry.match import Matcher
-    from retry.replay import Recorder
+    from runutils.retry.match import Matcher
+    from runutils.retry.replay import Recorder
 
     Pattern = re.Pattern[str] | None
 
@@ -39,7 +40,7 @@ class Inputs:
         elif not stat.S_ISCHR(mode):
             self._start = os.lseek(0, 0, os.SEEK_CUR)
         if pipes:
-            from retry import replay
+            from runutils.retry import replay
 
             self.recorders = [replay.Recorder(source) for source in pipes]
 
@@ -105,7 +106,7 @@ class Outputs:
         self.matchers: list[Matcher] = []
         stdout = stderr = None
         if pattern or delay:
-            from retry import match
+            from runutils.retry import match
 
             stdout = stderr = match.Matcher(1, pattern, delay)
             # One pipe for both streams keeps their order.

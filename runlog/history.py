@@ -3,10 +3,10 @@
 import fcntl
 import os
 
-from common.cli import exits, messages
-from common.state import directories, locks
-from common.streams import output
-from runlog.record import Run, to_line
+from runutils.common.cli import exits, messages
+from runutils.common.state import directories, locks
+from runutils.common.streams import output
+from runutils.runlog.record import Run, to_line
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def read(path: str) -> bytes:
 
 
 def replace(path: str, data: bytes) -> None:
-    from common.state.replacement import Replacement
+    from runutils.common.state.replacement import Replacement
 
     with Replacement(path, 0o600) as new:
         directories.share(new.descriptor, path, 0o600)

@@ -3,16 +3,16 @@
 import os
 import time
 
-from common import program
-from common.cli import durations, exits, messages
-from common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from common.process import loop
-from common.process.child import Child
-from common.process.launch import Command
-from common.process.reports import Recorder
-from common.state import keys
-from runlog.history import History
-from runlog.record import Run, Tail
+from runutils.common import program
+from runutils.common.cli import durations, exits, messages
+from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
+from runutils.common.process import loop
+from runutils.common.process.child import Child
+from runutils.common.process.launch import Command
+from runutils.common.process.reports import Recorder
+from runutils.common.state import keys
+from runutils.runlog.history import History
+from runutils.runlog.record import Run, Tail
 
 MODES = ("--list", "--show", "--check", "--forget")
 RECORDING = (
@@ -90,7 +90,7 @@ def notify(settings: Settings, run: Run, history: History, output: bytes) -> Non
     option = "--on-success" if run.is_success else "--on-failure"
     hook = settings.on_success if run.is_success else settings.on_failure
     if hook or settings.metrics or settings.syslog:
-        from runlog import notifications
+        from runutils.runlog import notifications
 
         if settings.syslog:
             notifications.log_to_syslog(run)
@@ -110,11 +110,11 @@ def record_run(settings: Settings) -> int:
     history.begin(old_key, settings.deadline)
     alert = pinger = None
     if settings.alert:
-        from runlog.notifications import Alert
+        from runutils.runlog.notifications import Alert
 
         alert = Alert(settings.alert, settings.alert_after, settings.hook_timeout, history)
     if settings.ping:
-        from runlog.ping import Pinger
+        from runutils.runlog.ping import Pinger
 
         pinger = Pinger(settings.ping, settings.label, recorder if settings.ping_start else None)
     try:
@@ -144,7 +144,7 @@ def runlog(arguments: Arguments) -> int:
     arguments.one_of("--failed", "--run")
     if not mode:
         return record_run(Settings(arguments))
-    from runlog import queries
+    from runutils.runlog import queries
 
     for each in RECORDING:
         arguments.one_of(mode, each.name)

@@ -3,12 +3,12 @@
 import os
 from itertools import takewhile
 
-from common.cli import durations, exits, messages
-from common.process import loop
-from common.process.hooks import run_script
-from common.state import directories, keys, locks, replacement
-from runlog.history import History, Job
-from runlog.record import Run
+from runutils.common.cli import durations, exits, messages
+from runutils.common.process import loop
+from runutils.common.process.hooks import run_script
+from runutils.common.state import directories, keys, locks, replacement
+from runutils.runlog.history import History, Job
+from runutils.runlog.record import Run
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -148,7 +148,7 @@ def _attempt(action: str, work: "Callable[[], None]") -> None:
 
 
 def _write_metrics(chosen: str, run: Run, history: str) -> None:
-    from common.cli import prometheus
+    from runutils.common.cli import prometheus
 
     success = run if run.is_success else history and Job(history).last(lambda each: each.is_success)
     gauges = {

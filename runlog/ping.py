@@ -6,11 +6,11 @@ import uuid
 from base64 import b64encode
 from urllib import error, parse, request
 
-from common.cli import messages
-from common.process import loop
-from common.process.reports import Recorder
-from common.streams.output import last_bytes
-from runlog.record import Run
+from runutils.common.cli import messages
+from runutils.common.process import loop
+from runutils.common.process.reports import Recorder
+from runutils.common.streams.output import last_bytes
+from runutils.runlog.record import Run
 
 TIME_LIMIT = 15.0
 PAUSES = (0, 1, 2)

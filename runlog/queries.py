@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 
-from common.cli import durations, exits, messages, table
-from common.cli.options import Arguments, not_empty
-from common.state import keys
-from common.streams import output
-from runlog import history
-from runlog.history import Job, names_in
-from runlog.record import Run
+from runutils.common.cli import durations, exits, messages, table
+from runutils.common.cli.options import Arguments, not_empty
+from runutils.common.state import keys
+from runutils.common.streams import output
+from runutils.runlog import history
+from runutils.runlog.history import Job, names_in
+from runutils.runlog.record import Run
 
 STRIP_LENGTH = 20
 DAY = 86400

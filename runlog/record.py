@@ -5,12 +5,12 @@ import os
 import pwd
 import time
 
-from common.cli import secrets
-from common.process import loop
-from common.process.reports import Summary
-from common.state import keys
-from common.streams import output
-from common.streams.capture import Capture, Sink
+from runutils.common.cli import secrets
+from runutils.common.process import loop
+from runutils.common.process.reports import Summary
+from runutils.common.state import keys
+from runutils.common.streams import output
+from runutils.common.streams.capture import Capture, Sink
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,15 +2,16 @@
 
 import os
 
-from common import program
-from common.cli import exits, messages
-from common.cli.options import FOREGROUND, Arguments, Option, Tool, not_empty
-from common.process import descriptors, loop
-from common.process.child import Child
-from common.process.launch import Command
-from common.streams import output
-from common.streams.capture import Capture
-from common.streams.spool import Held
+from runutils.common import program
+from runutils.common.cli import exits, messages
+from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, not_empty
+from runutils.common.process import loop
+from runutils.common.process.child import Child
+from runutils.common.process.launch import Command
+from runutils.common.streams import output
+from runutils.common.streams.capture import Capture
+from runutils.common.streams.spool import Held
+from runutils.common.system import descriptors
 
 OPTIONS = (Option("-o --output", "FILE"), Option("-e --stderr"), Option("-q --quiet"), FOREGROUND)
 
@@ -55,7 +56,7 @@ def emit(blocks: list[Block], capture: Capture, is_wanted: bool) -> None:
 
 
 def spew_to_file(settings: Settings, stderr: Block | None) -> int:
-    from spew.outfile import OutFile
+    from runutils.spew.outfile import OutFile
 
     if descriptors.was_closed(1):
         descriptors.fill_closed_streams()  # Its stand-in now counts as open, and so gets a pipe.

@@ -4,13 +4,13 @@ import errno
 import os
 import stat
 
-from common.cli import exits, messages
-from common.process import loop
-from common.process.child import Result
-from common.process.reports import Recorder
-from common.state.replacement import Replacement
-from common.streams import output
-from common.streams.capture import Sink
+from runutils.common.cli import exits, messages
+from runutils.common.process import loop
+from runutils.common.process.child import Result
+from runutils.common.process.reports import Recorder
+from runutils.common.state.replacement import Replacement
+from runutils.common.streams import output
+from runutils.common.streams.capture import Sink
 
 # Syncing as we go keeps the last sync short, which a watchdog outside would take for a stall.
 MAX_UNSYNCED = 256 * 1024 * 1024

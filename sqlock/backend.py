@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from common.process import processes
-from common.state import keys
-from sqlock.client import Client
+from runutils.common.state import keys
+from runutils.common.system import processes
+from runutils.sqlock.client import Client
 
 TABLE = "sqlock_runs"
 

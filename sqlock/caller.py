@@ -3,14 +3,15 @@
 import os
 from contextlib import suppress
 
-from common import program
-from common.cli import exits, messages
-from common.process import descriptors, launch, loop, signals
-from common.process.guard import GuardedChild
-from common.process.launch import Command, DeadMansSwitch
-from common.process.signals import signal
-from sqlock.keeper import Keeper
-from sqlock.settings import Settings
+from runutils.common import program
+from runutils.common.cli import exits, messages
+from runutils.common.process import launch, loop
+from runutils.common.process.guard import GuardedChild
+from runutils.common.process.launch import Command, DeadMansSwitch
+from runutils.common.system import descriptors, proc, signals
+from runutils.common.system.signals import signal
+from runutils.sqlock.keeper import Keeper
+from runutils.sqlock.settings import Settings
 
 
 class Caller:
@@ -33,7 +34,7 @@ class Caller:
         os.close(self._to_keeper)
         os.close(self._from_keeper)
         os.setsid()
-        launch.rename_process("lock-keeper")  # Out of the way of `pkill -STOP sqlock`.
+        proc.rename("lock-keeper")  # Out of the way of `pkill -STOP sqlock`.
         # At a shutdown everyone is sent TERM, and the command needs the lock until it has ended.
         for number in signals.FORWARDED:
             signal.signal(number, signal.SIG_IGN)

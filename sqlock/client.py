@@ -8,9 +8,10 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from common.cli import exits
-from common.process import launch, processes, signals
-from common.process.signals import signal
+from runutils.common.cli import exits
+from runutils.common.process import launch
+from runutils.common.system import proc, signals
+from runutils.common.system.signals import signal
 
 _EXIT_TIMEOUT = 0.2
 _PIDFD_GETFD = 438
@@ -98,7 +99,7 @@ class Client:
         An idle client does not read its socket, so we watch a copy of it.
         """
         # A seccomp filter may answer pidfd_getfd by killing us.
-        if b"Seccomp:\t0" not in processes.read_proc("self", "status"):
+        if b"Seccomp:\t0" not in proc.read("self", "status"):
             return
         with suppress(OSError, ImportError, AttributeError), select.epoll() as poller:
             import ctypes

@@ -8,9 +8,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from common.process import processes
-from common.state import directories, holders, locks, replacement
-from sqlock.backend import FAST_HEARTBEAT, Backend, Holder
+from runutils.common.state import directories, holders, locks, replacement
+from runutils.common.system import proc
+from runutils.sqlock.backend import FAST_HEARTBEAT, Backend, Holder
 
 
 class Directory(Backend):
@@ -150,7 +150,7 @@ def _claimant(holder: holders.Holder) -> int:
 
     Else 0: that pid may be another namespace's, or dead, and the keeper adopted by init.
     """
-    parent = processes.parent_of(holder.pid)
+    parent = proc.parent_of(holder.pid)
     return parent if holder.text.endswith(f" {parent})") else 0
 
 

@@ -13,14 +13,15 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from common.cli import durations, exits, messages
-from common.cli.exits import Failure
-from common.process import loop, processes, signals, tree
-from common.process.launch import DeadMansSwitch
-from common.state import gates
-from sqlock import client
-from sqlock.backend import FAST_HEARTBEAT, SLOW_HEARTBEAT, Holder
-from sqlock.settings import Settings
+from runutils.common.cli import durations, exits, messages
+from runutils.common.cli.exits import Failure
+from runutils.common.process import loop, tree
+from runutils.common.process.launch import DeadMansSwitch
+from runutils.common.state import gates
+from runutils.common.system import proc, processes, signals
+from runutils.sqlock import client
+from runutils.sqlock.backend import FAST_HEARTBEAT, SLOW_HEARTBEAT, Holder
+from runutils.sqlock.settings import Settings
 
 Answer = TypeVar("Answer")
 
@@ -146,7 +147,7 @@ class Keeper:
 
     def _would_deadlock(self) -> bool:
         # A wait with a timeout ends by itself, with the status that scripts expect of it.
-        ancestors = processes.ancestors(self.caller) if self.gate.time_left() is None else []
+        ancestors = list(proc.ancestors(self.caller)) if self.gate.time_left() is None else []
         return any(self._request(self.backend.is_claimed_by, pid) for pid in ancestors)
 
     def _wait_for_lock(self) -> bool:

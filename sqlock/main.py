@@ -1,8 +1,8 @@
 """sqlock: one run across many hosts."""
 
-from common import program
-from common.cli.options import FOREGROUND, Arguments, Option, Tool
-from common.state import gates
+from runutils.common import program
+from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool
+from runutils.common.state import gates
 
 OPTIONS = (
     Option("-u --url", "URL", env="SQLOCK_URL"),
@@ -23,11 +23,11 @@ OPTIONS = (
 
 def sqlock(arguments: Arguments) -> int:
     # Imported here, as a wrapper around us reads only the declaration.
-    from sqlock.caller import Caller
-    from sqlock.settings import Settings
+    from runutils.sqlock.caller import Caller
+    from runutils.sqlock.settings import Settings
 
     if arguments.has("--status"):
-        from sqlock import status
+        from runutils.sqlock import status
 
         return status.show(Settings(arguments), arguments.has("--json"))
     return Caller(Settings(arguments)).run()

@@ -6,9 +6,9 @@ import re
 import subprocess
 from functools import cache
 
-from common.cli import exits
-from sqlock import client, url
-from sqlock.backend import TABLE, Database, Holder
+from runutils.common.cli import exits
+from runutils.sqlock import client, url
+from runutils.sqlock.backend import TABLE, Database, Holder
 
 _STATEMENT_LIMITS = ("max_statement_time", "max_execution_time")
 _GROUP, _SINGLE_PRIMARY = "group_replication_group_name", "group_replication_single_primary_mode"

@@ -12,9 +12,9 @@ import os
 import time
 from urllib.parse import quote
 
-from common.cli import exits
-from sqlock import client, url
-from sqlock.backend import TABLE, Database, Holder
+from runutils.common.cli import exits
+from runutils.sqlock import client, url
+from runutils.sqlock.backend import TABLE, Database, Holder
 
 _BATCH_OPTIONS = ("-XqAtw", "-v", "ON_ERROR_STOP=1", "-v", "VERBOSITY=terse")
 _APPLICATION = "sqlock on "

@@ -1,11 +1,11 @@
 """sqlock's options, and the back end that they choose."""
 
-from common.cli import durations, exits
-from common.cli.exits import Failure
-from common.cli.options import Arguments
-from common.state import gates, keys
-from sqlock import url
-from sqlock.backend import Backend
+from runutils.common.cli import durations, exits
+from runutils.common.cli.exits import Failure
+from runutils.common.cli.options import Arguments
+from runutils.common.state import gates, keys
+from runutils.sqlock import url
+from runutils.sqlock.backend import Backend
 
 _NO_URL_HINT = (
     " (name a server with --url mysql://user@host or SQLOCK_URL,"
@@ -58,13 +58,13 @@ class Settings:
     def connect(self, with_history: bool) -> Backend:
         """Open a session. `with_history` also creates the table for --interval."""
         if self.server.scheme == "file":
-            from sqlock.directory import Directory
+            from runutils.sqlock.directory import Directory
 
             return Directory(self.key, self.server.path)
         if self.server.scheme in ("mysql", "mariadb"):
-            from sqlock.mysql import MySql
+            from runutils.sqlock.mysql import MySql
 
             return MySql(self.key, self.lease, self.server, self.defaults_file, with_history)
-        from sqlock.postgres import Postgres
+        from runutils.sqlock.postgres import Postgres
 
         return Postgres(self.key, self.lease, self.server, with_history)

@@ -3,12 +3,12 @@
 import json
 import time
 
-from common.cli import durations, exits, messages
-from common.streams import output
-from sqlock import client
-from sqlock.backend import Holder
-from sqlock.keeper import call_within
-from sqlock.settings import Settings
+from runutils.common.cli import durations, exits, messages
+from runutils.common.streams import output
+from runutils.sqlock import client
+from runutils.sqlock.backend import Holder
+from runutils.sqlock.keeper import call_within
+from runutils.sqlock.settings import Settings
 
 
 def _timestamp(seconds: float | None) -> str | None:

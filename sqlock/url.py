@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from common.cli.exits import Failure
+from runutils.common.cli.exits import Failure
 
 SCHEMES = ("mysql", "mariadb", "postgres", "postgresql", "file")
 _FORM = "SCHEME://[user[:password]@][host][:port][/database]"

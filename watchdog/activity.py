@@ -4,9 +4,10 @@ import os
 import time
 from collections import Counter
 
-from common import suite
-from common.process.processes import Process, read_proc
-from common.process.tree import Tree
+from runutils.common import suite
+from runutils.common.process.tree import Tree
+from runutils.common.system import proc
+from runutils.common.system.processes import Process
 
 # What our own programs read and write while they wait is no work of the command's.
 OURS = {*suite.COMMANDS, "lock-guard", "output-relay"}
@@ -18,7 +19,7 @@ START_UP_READ = 2048
 
 def _counts(pid: int, name: str) -> Counter[str]:
     """Bytes written, bytes read and calls to read; empty if that file cannot be read."""
-    if not (words := read_proc(pid, name).split()):
+    if not (words := proc.read(pid, name).split()):
         return Counter()
     field = dict(zip(words[::2], map(int, words[1::2]), strict=True))
     # Only the disk's counters see a mapped file, or a walk through directories.
@@ -56,7 +57,7 @@ class Activity:
 
     def sample(self) -> None:
         members = self._tree.members()
-        names = {each.pid: os.fsdecode(read_proc(each.pid, "comm")).strip() for each in members}
+        names = {each.pid: os.fsdecode(proc.read(each.pid, "comm")).strip() for each in members}
         before, self._seen, self.hidden = self._seen, {}, []
         for process in members:
             if KEEPER in (names[process.pid], names.get(process.parent)):

@@ -3,18 +3,19 @@
 import os
 import time
 
-from common import program
-from common.cli import durations, exits, messages
-from common.cli.options import FOREGROUND, Arguments, Option, Tool
-from common.process import descriptors, loop, signals
-from common.process.child import Child
-from common.process.launch import Command
-from common.streams import output
-from common.streams.capture import Capture, Sink
+from runutils.common import program
+from runutils.common.cli import durations, exits, messages
+from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool
+from runutils.common.process import loop
+from runutils.common.process.child import Child
+from runutils.common.process.launch import Command
+from runutils.common.streams import output
+from runutils.common.streams.capture import Capture, Sink
+from runutils.common.system import descriptors, proc, signals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from watchdog.activity import Activity
+    from runutils.watchdog.activity import Activity
 
 # The longest time between looks at the tree's reads and writes.
 IO_INTERVAL = 5.0
@@ -78,7 +79,7 @@ def watch(settings: Settings, child: Child, capture: Capture, streams: list[Watc
         progress = max(loop.resumed_at, held_at, *(stream.moved_at for stream in streams))
         # Without --io we look only during a silence, to learn whether it would have helped.
         if settings.io or (time.monotonic() - progress >= interval and has_io_counters()):
-            from watchdog.activity import Activity
+            from runutils.watchdog.activity import Activity
 
             # One sample a turn: two at once would take a program that is starting for a reader.
             if activity:
@@ -111,7 +112,7 @@ def hint_for(settings: Settings, activity: "Activity | None") -> str:
 
 
 def handle_stall(settings: Settings, child: Child, hint: str) -> None:
-    from common.process import hooks
+    from runutils.common.process import hooks
 
     missing = "output, reads or writes" if settings.io else "output"
     cause = f"no {missing} for {durations.show(settings.idle)}"
@@ -129,16 +130,14 @@ def handle_stall(settings: Settings, child: Child, hint: str) -> None:
 
 def tree_table(child: Child, command: Command) -> str:
     """The command's processes, each indented under its parent."""
-    from common.process.processes import read_proc
-
     members = child.tree().members()[::-1]
     pids = {process.pid for process in members}
     pending = [(process, "") for process in members if process.parent not in pids]
     table = f"{'PID':>7} STATE {'WCHAN':<22} COMMAND\n"
     while pending:
         process, indent = pending.pop()
-        channel = read_proc(process.pid, "wchan").decode().removeprefix("0") or "-"
-        words = os.fsdecode(read_proc(process.pid, "cmdline")).rstrip("\0").replace("\0", " ")
+        channel = proc.read(process.pid, "wchan").decode().removeprefix("0") or "-"
+        words = os.fsdecode(proc.read(process.pid, "cmdline")).rstrip("\0").replace("\0", " ")
         if not words:  # Linux shows none during exec, or once the first thread has exited.
             words = " ".join(command.words) if process.pid == child.pid else process.describe()
         table += f"{process.pid:>7} {process.state:<5} {channel:<22} "
@@ -162,7 +161,7 @@ def watchdog(arguments: Arguments) -> int:
     if settings.watch_stderr and not output.same_destination(1, 2):
         streams.append(Watched(2))
     if settings.pty:
-        from common.streams import pty
+        from runutils.common.streams import pty
 
         settings.command.variables |= pty.NO_PAGERS
     capture = Capture(streams[0], streams[-1] if settings.watch_stderr else None, settings.pty)

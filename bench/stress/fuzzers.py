@@ -6,19 +6,19 @@ from contextlib import suppress
 
 import atheris
 
-from common import suite
+from runutils.common import suite
 
 with atheris.instrument_imports(include=["common", *suite.COMMANDS]):
-    from common.cli import durations, exits, messages, sizes
-    from common.cli.options import Arguments, whole_number
-    from common.process import signals
-    from lq.main import TOOL
-    from lq.server import routes
-    from lq.server.body import Body, Limits
-    from lq.server.http import HttpError, Reader
-    from lq.server.service import Service
-    from lq.server.settings import Settings
-    from lq.stores.memory import MemoryStore
+    from runutils.common.cli import durations, exits, messages, sizes
+    from runutils.common.cli.options import Arguments, whole_number
+    from runutils.common.system import signals
+    from runutils.lq.main import TOOL
+    from runutils.lq.server import routes
+    from runutils.lq.server.body import Body, Limits
+    from runutils.lq.server.http import HttpError, Reader
+    from runutils.lq.server.service import Service
+    from runutils.lq.server.settings import Settings
+    from runutils.lq.stores.memory import MemoryStore
 
     TOOLS = suite.installed()
 

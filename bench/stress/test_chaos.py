@@ -16,7 +16,7 @@ from signal import SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, 
 import pytest
 
 from bench.stress import SECONDS, SEED
-from common.process import signals
+from runutils.common.system import signals
 from tests.support.helpers import TIMEOUT, digest, run, seq, touch
 from tests.support.lq_server import Server
 from tests.support.lq_stores import STORES
@@ -39,7 +39,7 @@ TURN = (
     'me=${NQJOBID:-$$}; echo "in $me" >>turns;'
     ' seq 20000 && sleep 0.02 && seq 20001 40000 && echo "out $me" >>turns'
 )
-STARTING = re.compile(r"main.py.*\n +(import \w+|from common import program)\n")
+STARTING = re.compile(r"main.py.*\n +(import \w+|from runutils.common import program)\n")
 OUTPUT = digest(seq(40000))
 
 

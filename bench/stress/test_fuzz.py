@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from bench.stress import SECONDS, SEED
-from common import suite
+from runutils.common import suite
 from tests.support.helpers import need, run
 from tests.support.lq_server import raw_request
 

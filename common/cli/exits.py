@@ -2,7 +2,7 @@
 
 import os
 
-from common.cli import messages
+from runutils.common.cli import messages
 
 TIMED_OUT = 124
 FAILED = 125

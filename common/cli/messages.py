@@ -26,7 +26,7 @@ def is_verbose() -> bool:
 def printable(text: str) -> str:
     """Mask passwords, and spell out whatever would break the line or steer a terminal."""
     if "://" in text:
-        from common.cli import secrets
+        from runutils.common.cli import secrets
 
         text = secrets.masked(text)
     if text.isprintable():

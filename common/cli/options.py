@@ -2,7 +2,7 @@
 
 import os
 
-from common.cli.exits import Failure
+from runutils.common.cli.exits import Failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     Value = TypeVar("Value")
     Default = TypeVar("Default")
 
-# The directory that holds `common` and the tools' packages.
+# The directory of the package `runutils`, which holds `common` and the tools.
 ROOT = __file__.rsplit("/", 3)[0]
 _COMMAND_STARTS_AT = {"command": 1, "queue": 2}
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
@@ -146,7 +146,7 @@ class Arguments:
             try:
                 values.append(convert(text))
             except ValueError as error:
-                from common.cli import hints
+                from runutils.common.cli import hints
 
                 cause = hints.for_typography(text) or error
                 raise Failure(f"invalid {source}: '{text}' ({cause})") from None
@@ -178,7 +178,7 @@ class Arguments:
         if not (words := self.operands[after:]):
             raise Failure("no command given (see --help)")
         if not words[0].isascii():
-            from common.cli import hints
+            from runutils.common.cli import hints
 
             if hint := hints.for_dash(words[0]):
                 raise Failure(f"unknown flag: {words[0]} ({hint})")

@@ -2,7 +2,7 @@
 
 import os
 
-from common import suite
+from runutils.common import suite
 
 _USER = r"://[^\s\0/:@\[]*:(?!\d+[/?#'\"),])"  # What follows `host:` is a port.
 _PATTERNS = (

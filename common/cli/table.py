@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from unicodedata import category, east_asian_width, normalize
 
-from common.cli import messages
+from runutils.common.cli import messages
 
 _ZERO_WIDTH = ("Mn", "Me", "Cf", "Cc")
 

@@ -6,11 +6,11 @@ import shlex
 import stat
 import time
 
-from common.cli import exits
-from common.cli.options import STANDARD, Arguments
-from common.jobs import jobid, joblog
-from common.jobs.queuedir import JOB_OPTIONS, Queue
-from common.jobs.records import Job, Record
+from runutils.common.cli import exits
+from runutils.common.cli.options import STANDARD, Arguments
+from runutils.common.jobs import jobid, joblog
+from runutils.common.jobs.queuedir import JOB_OPTIONS, Queue
+from runutils.common.jobs.records import Job, Record
 
 # What release 1.1.0 noted on a job, as an extended attribute of its log or in a file beside it.
 NOTES = ("directory", "queue", "started", "rerun", "reported")

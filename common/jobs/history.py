@@ -2,15 +2,15 @@
 
 import os
 
-from common.cli import exits
-from common.cli.options import Arguments
-from common.jobs import jobid, joblog
-from common.jobs.queuedir import Queue
-from common.jobs.records import FAILURES, Job, Record, parse_states
+from runutils.common.cli import exits
+from runutils.common.cli.options import Arguments
+from runutils.common.jobs import jobid, joblog
+from runutils.common.jobs.queuedir import Queue
+from runutils.common.jobs.records import FAILURES, Job, Record, parse_states
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from common.jobs.foreign import ForeignRecord
+    from runutils.common.jobs.foreign import ForeignRecord
 
 _MOST_HELD = 256
 
@@ -92,7 +92,7 @@ class History:
         self, name: str, place: str = "", held: int | None = None
     ) -> "ForeignRecord | None":
         """Load a job that has only a log. `held` is that log, open, in case it has been removed."""
-        from common.jobs.foreign import ForeignRecord
+        from runutils.common.jobs.foreign import ForeignRecord
 
         record = ForeignRecord(self.queue, name, place or "." * (not jobid.is_id(name)))
         record.jobs[0].held = held

@@ -9,8 +9,8 @@ import fcntl
 import os
 import stat
 
-from common.cli import exits
-from common.state import locks
+from runutils.common.cli import exits
+from runutils.common.state import locks
 
 _PLAIN = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=%@:,./"
 

@@ -9,8 +9,8 @@ from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from common.cli import exits
-from common.cli.sizes import MIB
+from runutils.common.cli import exits
+from runutils.common.cli.sizes import MIB
 
 LONGEST_LINE = MIB
 _BATCH_BYTES = MIB // 2

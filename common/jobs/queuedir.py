@@ -3,10 +3,10 @@
 import os
 import stat
 
-from common.cli import exits
-from common.cli.options import Arguments, Option
-from common.jobs import joblog
-from common.state import directories, locks
+from runutils.common.cli import exits
+from runutils.common.cli.options import Arguments, Option
+from runutils.common.jobs import joblog
+from runutils.common.state import directories, locks
 
 DIRECTORY = Option("--dir", "DIR", env="NQDIR")
 # The options that may stand before the command in a log's first line.

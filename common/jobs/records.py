@@ -10,14 +10,14 @@ short is passed over without harm to the next.
 import os
 import time
 
-from common.jobs import jobid, joblog
-from common.jobs.queuedir import ARCHIVES, Queue
-from common.process.signals import signal
-from common.streams import output
+from runutils.common.jobs import jobid, joblog
+from runutils.common.jobs.queuedir import ARCHIVES, Queue
+from runutils.common.streams import output
+from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from common.jobs.template import Template
+    from runutils.common.jobs.template import Template
 
 STATES = ("queued", "running", "done", "failed", "killed", "lost", "rerun")
 FAILURES = ("failed", "killed", "lost")
@@ -174,7 +174,7 @@ class Record:
     @property
     def template(self) -> "Template":
         if not self._template:
-            from common.jobs.template import Template
+            from runutils.common.jobs.template import Template
 
             columns = self.settings["columns"].split("\n") if "columns" in self.settings else None
             self._template = Template(self.command, self.settings.get("marker", ""), columns)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from common.cli import exits
+from runutils.common.cli import exits
 
 NAMES = {"sh", "ash", "bash", "dash", "ksh", "mksh", "zsh"}
 _ARITHMETIC, _DOCUMENT = "((", "<<"

@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Callable
 from itertools import pairwise
 
-from common import suite
-from common.cli import exits
-from common.jobs import shell
-from common.jobs.lists import column_key
-from common.process.launch import CannotStart
+from runutils.common import suite
+from runutils.common.cli import exits
+from runutils.common.jobs import shell
+from runutils.common.jobs.lists import column_key
+from runutils.common.process.launch import CannotStart
 
 # Programs that drop our environment on the way to their command.
 _CLEANERS = {"env", "sudo", "doas", "docker", "podman", "kubectl"}

@@ -4,10 +4,10 @@ import fcntl
 import os
 import time
 
-from common.cli import exits
-from common.jobs.queuedir import Queue
-from common.process import loop
-from common.process.signals import signal
+from runutils.common.cli import exits
+from runutils.common.jobs.queuedir import Queue
+from runutils.common.process import loop
+from runutils.common.system.signals import signal
 
 # A job that ends, and a change of the controls, touch `.nq/`. A job that is lost does not, nor one
 # of C nq or on another host, so a few locks are watched too, each by a thread. More are polled.

@@ -2,18 +2,19 @@
 
 import os
 
-from common.cli import exits, messages
-from common.process import loop, signals
-from common.process.launch import Command, DeadMansSwitch, Launch
-from common.process.signals import signal
+from runutils.common.cli import exits, messages
+from runutils.common.process import loop
+from runutils.common.process.launch import Command, DeadMansSwitch, Launch
+from runutils.common.system import signals
+from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Protocol
 
-    from common.process.terminal import JobControl
-    from common.process.tree import Tree
+    from runutils.common.process.terminal import JobControl
+    from runutils.common.process.tree import Tree
 
     class Output(Protocol):
         """Where a command's output goes, if not to our own streams; see `streams.capture`."""
@@ -98,7 +99,7 @@ class Child:
     def tree(self) -> "Tree":
         """The command and its descendants, which are remembered from the first call on."""
         if self._tree is None:
-            from common.process.tree import Tree
+            from runutils.common.process.tree import Tree
 
             self._tree = Tree(self.pid, leads_group=not self._foreground)
         return self._tree
@@ -134,7 +135,7 @@ class Child:
     def _wait_for_end(self) -> None:
         self.wait()
         if self._status == exits.SIGNALLED + signal.SIGKILL:
-            from common.process import tree
+            from runutils.common.process import tree
 
             tree.wait_for_killed(os.getsid(0))
 
@@ -171,7 +172,7 @@ class Child:
         if not (self._foreground and from_terminal and number in signals.FROM_KEYBOARD):
             self._forwarded.add(number)
             if not self.send(number) and signals.asks_to_end(number):
-                from common.process import tree
+                from runutils.common.process import tree
 
                 tree.report_unreachable(self.tree().members())
         if number in signals.ENDING and self._job and self._job.stopped:
@@ -179,7 +180,7 @@ class Child:
 
     def _job_control(self) -> "JobControl":
         if self._job is None:
-            from common.process.terminal import JobControl
+            from runutils.common.process.terminal import JobControl
 
             self._job = JobControl(self.pid)
         return self._job

@@ -10,11 +10,12 @@ The outer wrapper would take its own command to have ended, and free its lock ov
 import os
 import sys
 
-from common import suite
-from common.process import descriptors, launch, loop, signals
-from common.process.child import Child, Result
-from common.process.launch import Command, DeadMansSwitch
-from common.process.signals import signal
+from runutils.common import suite
+from runutils.common.process import loop
+from runutils.common.process.child import Child, Result
+from runutils.common.process.launch import Command, DeadMansSwitch
+from runutils.common.system import descriptors, proc, signals
+from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,8 +43,8 @@ class GuardedChild(Child):
             before_exec()
 
         # Gates inside know us by name, and some launchers leave us the interpreter's.
-        launch.rename_process(os.path.basename(sys.argv[0]))
-        is_nested = any(name in suite.GUARDED for _, name in descriptors.ancestors())
+        proc.rename(os.path.basename(sys.argv[0]))
+        is_nested = any(proc.name_of(pid) in suite.GUARDED for pid in proc.visible_ancestors())
         switch = DeadMansSwitch()
         self._groups: set[int] = set()
         reader, self._to_guard = os.pipe()
@@ -54,13 +55,13 @@ class GuardedChild(Child):
                 if is_nested:
                     switch.let_go()
                 descriptors.close_all_but([reader, *keep, *switch.ends])
-                launch.rename_process("lock-guard")  # Out of the way of a pkill by name.
+                proc.rename("lock-guard")  # Out of the way of a pkill by name.
                 share()
                 # The wrapper sends the command's pid and then groups to wait for, until it dies.
                 with open(reader, "rb") as pipe:
                     pids = list(map(int, pipe.read().split()))
                 if pids:
-                    from common.process import tree
+                    from runutils.common.process import tree
 
                     if is_nested:
                         tree.signal_groups(set(pids[1:]), signal.SIGKILL)
@@ -85,14 +86,14 @@ class GuardedChild(Child):
     def _wait_for_end(self) -> None:
         super()._wait_for_end()
         if self.told_to_end and not self._foreground:
-            from common.process import tree
+            from runutils.common.process import tree
 
             self._note_groups()
             tree.wait_until_empty(self._groups)
 
     def _forward(self, number: int, from_terminal: bool) -> None:
         if self.ended and self._groups:
-            from common.process import tree
+            from runutils.common.process import tree
 
             tree.signal_groups(self._groups, number)
             return
@@ -102,7 +103,7 @@ class GuardedChild(Child):
 
     def _note_groups(self) -> None:
         """Remember the groups of nested wrappers' commands, while their parents lead to them."""
-        from common.process import tree
+        from runutils.common.process import tree
 
         found = tree.groups_of(self.pid) - self._groups
         self._groups |= found

@@ -1,9 +1,9 @@
 """Running a user's shell command beside the job, such as one that reports a failure."""
 
-from common.process import descriptors
-from common.process.child import Child
-from common.process.launch import Command
-from common.process.signals import signal
+from runutils.common.process.child import Child
+from runutils.common.process.launch import Command
+from runutils.common.system import descriptors
+from runutils.common.system.signals import signal
 
 
 def start_script(script: str, variables: dict[str, str], stdin: int | None = None) -> Child:

@@ -2,8 +2,9 @@
 
 import os
 
-from common.cli import exits
-from common.process import loop, signals
+from runutils.common.cli import exits
+from runutils.common.process import loop
+from runutils.common.system import signals
 
 
 def fork_and_reap() -> None:

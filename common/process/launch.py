@@ -5,17 +5,18 @@ import fcntl
 import os
 import sys
 
-from common import suite
-from common.cli import exits, messages
-from common.process import descriptors, loop
-from common.process.signals import signal
+from runutils.common import suite
+from runutils.common.cli import exits, messages
+from runutils.common.process import loop
+from runutils.common.system import descriptors, proc
+from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
-    from common.cli.options import Arguments
+    from runutils.common.cli.options import Arguments
 
 _HEAD = 4096
 # The real path of the outermost wrapper's launcher, beside which are its installation's others.
@@ -40,7 +41,7 @@ def find(name: str) -> str:
     for path in paths:
         if os.path.isfile(path) or (path == name and os.path.exists(path)):
             raise cannot_start(path, errno.EISDIR if os.path.isdir(path) else errno.EACCES)
-    from common.cli import hints
+    from runutils.common.cli import hints
 
     hint = f" ({cure})" if (cure := hints.for_missing_command(name)) else ""
     raise CannotStart(f"command not found: '{name}'{hint}", exits.NOT_FOUND)
@@ -89,16 +90,6 @@ def become(path: str, arguments: list[str]) -> "NoReturn":
     os.execv("/bin/sh", ["/bin/sh", path, *arguments[1:]])
 
 
-def rename_process(name: str) -> None:
-    """Set the name that top shows and pkill matches, where Linux lets us."""
-    try:
-        descriptor = os.open("/proc/self/comm", os.O_WRONLY)
-        os.write(descriptor, os.fsencode(name))
-        os.close(descriptor)
-    except OSError:
-        return
-
-
 def _prepare_to_fuse(name: str, path: str, words: list[str]) -> bool:
     """Whether the wrapper at that path can run in a fork of our interpreter. If so, load it."""
     global _launcher
@@ -126,7 +117,7 @@ def _fuses(name: str) -> bool:
 def _become_tool(name: str, path: str, words: list[str]) -> "NoReturn":
     """Call the tool's `main`, with descriptors, name and arguments as exec would leave them."""
     descriptors.close_as_exec_would()
-    rename_process(path.rpartition("/")[2])
+    proc.rename(path.rpartition("/")[2])
     sys.argv = [path, *words[1:]]
     sys.exit(sys.modules[suite.COMMANDS[name]].main())
 

@@ -9,9 +9,9 @@ import _thread
 import os
 import time
 
-from common.cli import exits
-from common.process import signals
-from common.process.signals import signal
+from runutils.common.cli import exits
+from runutils.common.system import signals
+from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

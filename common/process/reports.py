@@ -14,8 +14,8 @@ import fcntl
 import os
 import sys
 
-from common.cli import messages
-from common.process.descriptors import REPORTS, REPORTS_NAME, open_unlinked
+from runutils.common.cli import messages
+from runutils.common.system.descriptors import REPORTS, REPORTS_NAME, open_unlinked
 
 _NOT_RUN = ("skipped", "refused", "timeout")
 

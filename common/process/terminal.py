@@ -8,8 +8,9 @@ import fcntl
 import os
 import stat
 
-from common.process import loop, processes, signals
-from common.process.signals import signal
+from runutils.common.process import loop
+from runutils.common.system import proc, processes, signals
+from runutils.common.system.signals import signal
 
 _WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
@@ -127,9 +128,9 @@ class JobControl:
 
     def _lent_by_neighbour(self) -> bool:
         """Whether the terminal is with the command of another wrapper in our job."""
-        job = set(_members(os.getpgrp())) - set(processes.ancestors(os.getpid()))
+        job = set(_members(os.getpgrp())) - set(proc.ancestors(os.getpid()))
         holders = _members(self._foreground_group())
-        return bool(holders) and not job.isdisjoint(processes.ancestors(holders[0]))
+        return bool(holders) and not job.isdisjoint(proc.ancestors(holders[0]))
 
     def _give_to(self, group: int) -> bool:
         if self._tty is None:
@@ -197,7 +198,7 @@ def _members(group: int | None) -> list[int]:
 
 
 def _lineage(pid: int) -> list[int]:
-    return [pid, *processes.ancestors(pid)]
+    return [pid, *proc.ancestors(pid)]
 
 
 def _stems_from_our_command(group: int) -> bool:

@@ -4,10 +4,11 @@ import errno
 import os
 import time
 
-from common.cli import messages
-from common.process import loop, signals
-from common.process.processes import Process, find, living, read_proc, wait_for_exit
-from common.process.signals import signal
+from runutils.common.cli import messages
+from runutils.common.process import loop
+from runutils.common.system import proc, signals
+from runutils.common.system.processes import Process, find, living, wait_for_exit
+from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -165,7 +166,7 @@ def take_over(pid: int, groups: set[int], foreground: bool) -> None:
         loop.call(wait_for_exit, pid)
     # With our wrapper dead, a gate that started since could not tell that it was under a lock.
     left = (each for each in living() if each.group == pid)
-    if any(read_proc(each.pid, "comm") == b"lock-guard\n" for each in left):
+    if any(proc.name_of(each.pid) == "lock-guard" for each in left):
         groups.add(pid)
     wait_until_empty(groups)
     wait_for_killed(os.getsid(0))

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from common.cli import exits
+from runutils.common.cli import exits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ def make_directory(path: str, mode: int = 0o700, *, for_owner: bool = False) -> 
     if not os.path.isdir(path):
         try:
             if for_owner and os.geteuid() == 0:
-                from common.state import owners
+                from runutils.common.state import owners
 
                 owners.make_directories(path, mode)
             else:
@@ -185,7 +185,7 @@ def share(descriptor: int, path: str, mode: int) -> None:
     if os.geteuid() == 0:
         parent = os.stat(os.path.dirname(path))
         if parent.st_uid or parent.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-            from common.state import owners
+            from runutils.common.state import owners
 
             owners.share_file(descriptor, parent, mode)
 

@@ -1,8 +1,8 @@
 """What a tool does when its command may not start yet: wait, skip or fail."""
 
-from common.cli import durations, exits, messages
-from common.cli.options import Arguments, Option, whole_number
-from common.process import loop
+from runutils.common.cli import durations, exits, messages
+from runutils.common.cli.options import Arguments, Option, whole_number
+from runutils.common.process import loop
 
 OPTIONS = (
     Option("-w --wait"),

@@ -10,9 +10,9 @@ import io
 import os
 import time
 
-from common.cli import exits
-from common.process import descriptors
-from common.state import directories, locks
+from runutils.common.cli import exits
+from runutils.common.state import directories, locks
+from runutils.common.system import proc
 
 SUFFIX = ".holder"
 # The bytes of a record that are locked by the holder, and by the guard that may outlive it.
@@ -93,10 +93,9 @@ def _unrecorded(lock: str, flocks: dict[tuple[int, int], int]) -> Holder | None:
 
 def listed_flocks() -> dict[tuple[int, int], int]:
     """Linux's list of flocks: for each device and inode, the pid that took the lock."""
-    from common.process import processes
 
     flocks = {}
-    for row in map(bytes.split, processes.read_proc(".", "locks").splitlines()):
+    for row in map(bytes.split, proc.read(".", "locks").splitlines()):
         if row[1] == b"FLOCK" and row[5].count(b":") == 2:
             major, minor, inode = row[5].split(b":")
             flocks[os.makedev(int(major, 16), int(minor, 16)), int(inode)] = int(row[4])
@@ -131,18 +130,17 @@ def try_lock(descriptor: int) -> bool:
 def held_by_ancestor(descriptor: int) -> bool:
     """Whether we or an ancestor hold this file's lock, so that waiting would deadlock."""
     file = os.fstat(descriptor)
-    return holds(os.getpid(), file) or any(holds(pid, file) for pid, _ in descriptors.ancestors())
+    return holds(os.getpid(), file) or any(holds(pid, file) for pid in proc.visible_ancestors())
 
 
 def holds(pid: int, file: os.stat_result) -> bool:
     """Whether that process has the file open and flocked. Only Linux shows that."""
-    from common.process import processes
 
     try:
         numbers = os.listdir(f"/proc/{pid}/fdinfo")
     except OSError:
         return False
-    locked = (each for each in numbers if b"FLOCK" in processes.read_proc(pid, f"fdinfo/{each}"))
+    locked = (each for each in numbers if b"FLOCK" in proc.read(pid, f"fdinfo/{each}"))
     return any(leads_to(f"/proc/{pid}/fd/{number}", file) for number in locked)
 
 

@@ -54,6 +54,6 @@ def working_directory() -> str:
     try:
         return os.getcwd()
     except OSError as error:
-        from common.cli.exits import Failure
+        from runutils.common.cli.exits import Failure
 
         raise Failure(f"cannot tell the working directory: {error.strerror}") from None

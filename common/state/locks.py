@@ -4,7 +4,7 @@ import fcntl
 import os
 import sys
 
-from common.process import loop
+from runutils.common.process import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

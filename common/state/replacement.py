@@ -3,6 +3,8 @@
 import errno
 import os
 
+from runutils.common.system import files
+
 
 class Replacement:
     """The next version of a file: write to `descriptor` inside `with`, and then `commit`.
@@ -16,7 +18,7 @@ class Replacement:
         self.path = path
         self.directory = os.path.dirname(path) or "."
         self._draft = f"{self.directory}/.runutils-{os.urandom(8).hex()}"
-        unnamed = _open_unnamed(self.directory, mode)
+        unnamed = files.open_unnamed(self.directory, mode)
         self._is_named = unnamed is None
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         self.descriptor = os.open(self._draft, flags, mode) if unnamed is None else unnamed
@@ -38,8 +40,7 @@ class Replacement:
         if durable:
             os.fsync(self.descriptor)
         if not self._is_named:
-            # Only with a dir_fd, which is not used, does Python have the call follow /proc's link.
-            os.link(f"/proc/self/fd/{self.descriptor}", self._draft, src_dir_fd=self.descriptor)
+            files.give_name(self.descriptor, self._draft)
             self._is_named = True
         os.rename(self._draft, self.path)
         self._is_named = False
@@ -54,15 +55,6 @@ def replace(path: str, data: bytes, mode: int) -> None:
         with open(new.descriptor, "wb", closefd=False) as file:
             file.write(data)
         new.commit()
-
-
-def _open_unnamed(directory: str, mode: int) -> int | None:
-    if hasattr(os, "O_TMPFILE") and os.path.exists("/proc/self/fd"):
-        try:
-            return os.open(directory, os.O_WRONLY | os.O_TMPFILE, mode)
-        except OSError:
-            pass  # Not on every file system; a real fault shows again with a named file.
-    return None
 
 
 def sync_directory(path: str) -> None:

@@ -5,10 +5,11 @@ import fcntl
 import os
 import select
 
-from common.cli import exits
-from common.process import descriptors, loop
-from common.process.signals import signal
-from common.streams import output
+from runutils.common.cli import exits
+from runutils.common.process import loop
+from runutils.common.streams import output
+from runutils.common.system import descriptors
+from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ LINGER = 1.0
 def _linger() -> float:
     if not (text := os.environ.get("RUNUTILS_LINGER")):
         return LINGER
-    from common.cli import durations
+    from runutils.common.cli import durations
 
     try:
         return durations.parse(text)
@@ -197,7 +198,7 @@ class Capture:
 
     def _open_ends(self) -> tuple[int, int]:
         if self._pty:
-            from common.streams import pty
+            from runutils.common.streams import pty
 
             return pty.open_for_output()
         source, writer = os.pipe()
@@ -234,7 +235,7 @@ class Capture:
     def resize(self) -> None:
         """Our terminal has changed its size."""
         if self._pty:
-            from common.streams import pty
+            from runutils.common.streams import pty
 
             for _, master, _ in self._ends.values():
                 pty.copy_size(master)
@@ -292,7 +293,7 @@ class Capture:
         """Leave each pipe that still has a writer to a process that outlives us."""
         for pump, task in self._pumps.items():
             if task.done and pump.left_open:
-                from common.streams import relay
+                from runutils.common.streams import relay
 
                 pump.left_open = False
                 relay.start(pump.source, pump.sink.destination, pump.run_as_relay)

@@ -7,10 +7,10 @@ import select
 import stat
 import time
 
-from common import suite
-from common.cli import messages
-from common.cli.exits import Failure
-from common.process import descriptors
+from runutils.common import suite
+from runutils.common.cli import messages
+from runutils.common.cli.exits import Failure
+from runutils.common.system import descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -244,7 +244,7 @@ class Lock:
 
     def _open_stand_in(self) -> int:
         """A file to lock in place of a destination that cannot be locked."""
-        from common.state import directories
+        from runutils.common.state import directories
 
         status = os.fstat(self._descriptor)
         tool, variable = suite.OUTPUT_LOCKS

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable
 
-from common.cli import exits
-from common.process import descriptors, launch, loop
-from common.streams import output
+from runutils.common.cli import exits
+from runutils.common.process import loop
+from runutils.common.streams import output
+from runutils.common.system import descriptors, proc
 
 
 def start(source: int, destination: int | None, carry: Callable[[], None]) -> None:
@@ -22,7 +23,7 @@ def start(source: int, destination: int | None, carry: Callable[[], None]) -> No
             if os.fork() == 0:
                 descriptors.close_all_but([source, *filter(None, streams)])
                 os.chdir("/")
-                launch.rename_process("output-relay")
+                proc.rename("output-relay")
                 loop.restore()
                 carry()
         finally:

@@ -2,10 +2,10 @@
 
 import os
 
-from common.cli import exits
-from common.process import descriptors
-from common.streams import output
-from common.streams.capture import Sink
+from runutils.common.cli import exits
+from runutils.common.streams import output
+from runutils.common.streams.capture import Sink
+from runutils.common.system import descriptors
 
 IN_MEMORY = 4 * 1024 * 1024
 _SPOOL = "spool to a temporary file"

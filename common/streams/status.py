@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from common.cli import exits, messages, table
-from common.process import loop
-from common.streams import output
-from common.streams.capture import Sink
+from runutils.common.cli import exits, messages, table
+from runutils.common.process import loop
+from runutils.common.streams import output
+from runutils.common.streams.capture import Sink
 
 _INTERVAL = 0.5
 

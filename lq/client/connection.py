@@ -11,10 +11,10 @@ from http.client import HTTPConnection, HTTPException, HTTPMessage, HTTPSConnect
 from typing import NamedTuple, TypeVar
 from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
 
-from common.cli import exits, messages
-from common.cli.options import Arguments
-from common.streams import output
-from lq import tokens
+from runutils.common.cli import exits, messages
+from runutils.common.cli.options import Arguments
+from runutils.common.streams import output
+from runutils.lq import tokens
 
 Answer = TypeVar("Answer")
 Counts = dict[str, int]

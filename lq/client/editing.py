@@ -5,11 +5,11 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from common.cli import durations, exits, messages
-from common.cli.options import Arguments
-from common.jobs import lists
-from common.streams import output
-from lq.client.connection import BULK_TIMEOUT, Busy, Reply, named_queue, with_retries
+from runutils.common.cli import durations, exits, messages
+from runutils.common.cli.options import Arguments
+from runutils.common.jobs import lists
+from runutils.common.streams import output
+from runutils.lq.client.connection import BULK_TIMEOUT, Busy, Reply, named_queue, with_retries
 
 MOST_LINES = 5000
 MOST_BYTES = 512 * 1024

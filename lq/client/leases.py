@@ -13,10 +13,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from common.cli import messages
-from common.process import loop
-from lq.client.connection import ANSWER_TIMEOUT, Reply, Unreachable, counts_of, unfinished
-from lq.client.settings import Settings
+from runutils.common.cli import messages
+from runutils.common.process import loop
+from runutils.lq.client.connection import ANSWER_TIMEOUT, Reply, Unreachable, counts_of, unfinished
+from runutils.lq.client.settings import Settings
 
 # A server that has never answered is more likely a typo than a restart.
 FIRST_CONTACT_TIMEOUT = 5.0

@@ -3,11 +3,11 @@
 import os
 import random
 
-from common.cli import durations, exits
-from common.cli.options import Arguments, not_empty, whole_number
-from common.jobs.template import Template
-from common.process import launch
-from lq.client.connection import named_queue
+from runutils.common.cli import durations, exits
+from runutils.common.cli.options import Arguments, not_empty, whole_number
+from runutils.common.jobs.template import Template
+from runutils.common.process import launch
+from runutils.lq.client.connection import named_queue
 
 _MOST = 2**31 - 2
 _JITTER = 0.2

@@ -8,13 +8,20 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
-from common.cli import durations, exits, messages, table
-from common.cli.options import Arguments, whole_number
-from common.streams import output
-from common.streams.status import Status
-from lq import tokens
-from lq.client import connection
-from lq.client.connection import STATES, Counts, Server, counts_of, unfinished, with_retries
+from runutils.common.cli import durations, exits, messages, table
+from runutils.common.cli.options import Arguments, whole_number
+from runutils.common.streams import output
+from runutils.common.streams.status import Status
+from runutils.lq import tokens
+from runutils.lq.client import connection
+from runutils.lq.client.connection import (
+    STATES,
+    Counts,
+    Server,
+    counts_of,
+    unfinished,
+    with_retries,
+)
 
 Queues = dict[bytes, Counts]
 

@@ -8,20 +8,21 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
-from common.cli import exits, messages
-from common.cli.options import Arguments
-from common.jobs.template import Refused
-from common.process import launch, loop, signals
-from common.process.child import Child
-from common.process.launch import Command
-from common.process.signals import signal
-from common.streams import output
-from common.streams.capture import Capture, Sink
-from common.streams.pty import NO_PAGERS
-from common.streams.status import Status
-from lq.client.connection import counts_of
-from lq.client.leases import Lease, Leases, Outcome
-from lq.client.settings import Settings
+from runutils.common.cli import exits, messages
+from runutils.common.cli.options import Arguments
+from runutils.common.jobs.template import Refused
+from runutils.common.process import launch, loop
+from runutils.common.process.child import Child
+from runutils.common.process.launch import Command
+from runutils.common.streams import output
+from runutils.common.streams.capture import Capture, Sink
+from runutils.common.streams.pty import NO_PAGERS
+from runutils.common.streams.status import Status
+from runutils.common.system import signals
+from runutils.common.system.signals import signal
+from runutils.lq.client.connection import counts_of
+from runutils.lq.client.leases import Lease, Leases, Outcome
+from runutils.lq.client.settings import Settings
 
 # How long commands have between the signal that stops us and KILL.
 STOP_GRACE = 5.0

@@ -3,7 +3,7 @@
 from codecs import BOM_UTF8
 from typing import NamedTuple
 
-from lq.server.http import HttpError
+from runutils.lq.server.http import HttpError
 
 
 class Limits(NamedTuple):

@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.cli.sizes import KIB, MIB
-from lq.server.http import HttpError
-from lq.stores.base import Store, Unavailable, memory_for
+from runutils.common.cli.sizes import KIB, MIB
+from runutils.lq.server.http import HttpError
+from runutils.lq.stores.base import Store, Unavailable, memory_for
 
 # What a line costs, besides its text, in a body that only names lines.
 _PER_NAMED_LINE = 64

@@ -9,14 +9,14 @@ from time import monotonic, time
 from types import CoroutineType
 from typing import Any, cast
 
-from common.cli import messages
-from lq.server import replies, routes, sockets
-from lq.server.body import Body
-from lq.server.budget import Claim
-from lq.server.http import Head, HttpError, Reader
-from lq.server.replies import PLAIN_TEXT, Reply
-from lq.server.service import Service
-from lq.stores.base import PART_SIZE, Lines, Parts, Result, Wait, in_parts, memory_for
+from runutils.common.cli import messages
+from runutils.lq.server import replies, routes, sockets
+from runutils.lq.server.body import Body
+from runutils.lq.server.budget import Claim
+from runutils.lq.server.http import Head, HttpError, Reader
+from runutils.lq.server.replies import PLAIN_TEXT, Reply
+from runutils.lq.server.service import Service
+from runutils.lq.stores.base import PART_SIZE, Lines, Parts, Result, Wait, in_parts, memory_for
 
 # Longer than a load balancer's usual minute, so that it closes an idle connection before we do.
 IDLE_TIMEOUT = 75.0

@@ -5,8 +5,8 @@ import hmac
 import ipaddress
 from contextlib import suppress
 
-from lq.server.http import Head, HttpError
-from lq.server.service import Service
+from runutils.lq.server.http import Head, HttpError
+from runutils.lq.server.service import Service
 
 
 def check(service: Service, head: Head, is_other_user: bool) -> None:

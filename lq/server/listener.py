@@ -11,14 +11,14 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from common.cli import exits, messages
-from common.cli.options import Arguments
-from lq.server import sockets
-from lq.server.connection import Connection
-from lq.server.http import HttpError
-from lq.server.service import Service
-from lq.server.settings import Settings, choose_store
-from lq.stores.base import abort
+from runutils.common.cli import exits, messages
+from runutils.common.cli.options import Arguments
+from runutils.lq.server import sockets
+from runutils.lq.server.connection import Connection
+from runutils.lq.server.http import HttpError
+from runutils.lq.server.service import Service
+from runutils.lq.server.settings import Settings, choose_store
+from runutils.lq.stores.base import abort
 
 # Seconds that unfinished replies are given at shutdown.
 SHUTDOWN_GRACE = 5.0

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 from urllib.parse import parse_qsl
 
-from common.cli import durations, messages
-from common.cli.options import whole_number
-from common.streams import output
-from lq.server.http import HttpError
-from lq.stores.base import DONE, FAILED
+from runutils.common.cli import durations, messages
+from runutils.common.cli.options import whole_number
+from runutils.common.streams import output
+from runutils.lq.server.http import HttpError
+from runutils.lq.stores.base import DONE, FAILED
 
 Query = dict[str, Any]
 

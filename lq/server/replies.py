@@ -8,9 +8,9 @@ from functools import lru_cache
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from common.cli import exits
-from lq.server.http import HttpError
-from lq.stores.base import Lines, Parts, Result, Unavailable, abort, in_parts
+from runutils.common.cli import exits
+from runutils.lq.server.http import HttpError
+from runutils.lq.stores.base import Lines, Parts, Result, Unavailable, abort, in_parts
 
 PLAIN_TEXT = "text/plain; charset=utf-8"
 _UNREPORTED = dict.fromkeys(("attempts", "status", "host", "seconds", "ended", "expiries", "error"))

@@ -14,11 +14,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from lq.server import guards, query, replies
-from lq.server.http import Head, HttpError
-from lq.server.replies import Reply
-from lq.server.service import Service
-from lq.stores.base import (
+from runutils.lq.server import guards, query, replies
+from runutils.lq.server.http import Head, HttpError
+from runutils.lq.server.replies import Reply
+from runutils.lq.server.service import Service
+from runutils.lq.stores.base import (
     FAILED,
     RUNNING,
     Lease,

@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote_from_bytes
 
-from common.cli.prometheus import family
-from common.process import descriptors
-from lq.server.budget import Budget
-from lq.server.http import HttpError
-from lq.server.replies import Reply
-from lq.server.settings import Settings
-from lq.stores.base import Store, Unavailable
+from runutils.common.cli.prometheus import family
+from runutils.common.system import descriptors
+from runutils.lq.server.budget import Budget
+from runutils.lq.server.http import HttpError
+from runutils.lq.server.replies import Reply
+from runutils.lq.server.settings import Settings
+from runutils.lq.stores.base import Store, Unavailable
 
 # File descriptors reserved for listening, for the store, and for replying 503 to excess clients.
 _SPARE_DESCRIPTORS = 48

@@ -4,15 +4,15 @@ import os
 import ssl
 from contextlib import suppress
 
-from common.cli import durations, exits, sizes
-from common.cli.options import ROOT, Arguments, whole_number
-from common.cli.sizes import MIB
-from common.state import directories
-from lq import tokens
-from lq.server.body import Limits
-from lq.server.budget import default_max_memory
-from lq.stores.base import Store
-from lq.stores.memory import MemoryStore
+from runutils.common.cli import durations, exits, sizes
+from runutils.common.cli.options import ROOT, Arguments, whole_number
+from runutils.common.cli.sizes import MIB
+from runutils.common.state import directories
+from runutils.lq import tokens
+from runutils.lq.server.body import Limits
+from runutils.lq.server.budget import default_max_memory
+from runutils.lq.stores.base import Store
+from runutils.lq.stores.memory import MemoryStore
 
 
 class Settings:
@@ -83,7 +83,7 @@ def choose_store(arguments: Arguments, address: str, port: int) -> tuple[Store, 
         raise exits.Failure("--store-prefix needs --store")
     if arguments.has("--memory") or not (chosen or port):
         return MemoryStore(), "memory"
-    from lq.stores.durable import DurableStore
+    from runutils.lq.stores.durable import DurableStore
 
     path = arguments.text("--data") if chosen else _default_data_file(address, port)
     return DurableStore(path), f"'{path}'"
@@ -91,7 +91,7 @@ def choose_store(arguments: Arguments, address: str, port: int) -> tuple[Store, 
 
 def _redis_store(url: str, prefix: bytes) -> Store:
     try:
-        from lq.stores.redis.store import RedisStore
+        from runutils.lq.stores.redis.store import RedisStore
     except ModuleNotFoundError:
         is_alone = not os.path.isdir(f"{ROOT}/sqlock")
         cure = f"pipx install --force '{'./lq' if is_alone else '.'}[redis]'"

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from common.streams import output
+from runutils.common.streams import output
 
 _PEER_CLOSED = getattr(select, "POLLRDHUP", 0)
 # From sock_diag(7): a netlink header and an inet_diag_req_v2, and the fields we need of the reply.

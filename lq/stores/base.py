@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack
 from typing import NamedTuple, NoReturn, Protocol
 
-from common.cli import exits, messages
+from runutils.common.cli import exits, messages
 
 Lines = list[bytes]
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import filelock
 
-from common.cli import exits, messages
-from lq.stores.base import Unavailable
-from lq.stores.queues import NO_STATE, Change, LoggedQueues, State
+from runutils.common.cli import exits, messages
+from runutils.lq.stores.base import Unavailable
+from runutils.lq.stores.queues import NO_STATE, Change, LoggedQueues, State
 
 FORMAT = 2
 APPLICATION_ID = b"LQdb"

@@ -8,10 +8,10 @@ import asyncio
 from asyncio import Future
 from functools import partial
 
-from lq.stores.base import Lines, Outcome, Result, Take, Unavailable, Wait, abort
-from lq.stores.datafile import DataFile
-from lq.stores.memory import Arguments, MemoryStore, Operation
-from lq.stores.operations import now
+from runutils.lq.stores.base import Lines, Outcome, Result, Take, Unavailable, Wait, abort
+from runutils.lq.stores.datafile import DataFile
+from runutils.lq.stores.memory import Arguments, MemoryStore, Operation
+from runutils.lq.stores.operations import now
 
 # After a failed commit, overdue lines wait this long instead of failing again at once.
 _EXPIRY_BACKOFF = 1.0

@@ -8,8 +8,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Concatenate, ParamSpec
 
-from lq.stores.base import Lines, Outcome, Result, Statistics, Store, Take, Wait, abort, size_lines
-from lq.stores.operations import REFERENCE_MEMORY, Queues, now
+from runutils.lq.stores.base import (
+    Lines,
+    Outcome,
+    Result,
+    Statistics,
+    Store,
+    Take,
+    Wait,
+    abort,
+    size_lines,
+)
+from runutils.lq.stores.operations import REFERENCE_MEMORY, Queues, now
 
 # A take of more lines than this must find room for its reply.
 _LARGE_TAKE = 1000

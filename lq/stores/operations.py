@@ -7,10 +7,20 @@ from functools import partial
 from itertools import filterfalse, islice
 from operator import attrgetter, countOf
 
-from common.cli import messages
-from lq.stores import base
-from lq.stores.base import DELAYED, DONE, FAILED, RUNNING, Lines, Parts, Placement, Result, Take
-from lq.stores.queues import NO_STATE, LoggedQueues, Queue, State, States
+from runutils.common.cli import messages
+from runutils.lq.stores import base
+from runutils.lq.stores.base import (
+    DELAYED,
+    DONE,
+    FAILED,
+    RUNNING,
+    Lines,
+    Parts,
+    Placement,
+    Result,
+    Take,
+)
+from runutils.lq.stores.queues import NO_STATE, LoggedQueues, Queue, State, States
 
 REFERENCE_MEMORY = 8
 # After this many expiries in a row, the event loop gets a turn to serve clients.

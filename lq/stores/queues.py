@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import compress, filterfalse
 from typing import Literal, NamedTuple
 
-from lq.stores.base import LINE_MEMORY, Lines
+from runutils.lq.stores.base import LINE_MEMORY, Lines
 
 _DEADLINE_MEMORY = 80
 

@@ -2,17 +2,18 @@
 
 import os
 
-from common.cli import exits
-from common.cli.options import Arguments
-from common.jobs import joblog, records
-from common.jobs.history import History, typed_ids
-from common.jobs.queuedir import Queue
-from common.jobs.records import Job, Record
-from common.process import loop, processes, signals
-from common.process.signals import signal
-from common.process.tree import Tree
-from common.state import holders
-from nq.commands.wait import unfinished
+from runutils.common.cli import exits
+from runutils.common.cli.options import Arguments
+from runutils.common.jobs import joblog, records
+from runutils.common.jobs.history import History, typed_ids
+from runutils.common.jobs.queuedir import Queue
+from runutils.common.jobs.records import Job, Record
+from runutils.common.process import loop
+from runutils.common.process.tree import Tree
+from runutils.common.state import holders
+from runutils.common.system import proc, processes, signals
+from runutils.common.system.signals import signal
+from runutils.nq.commands.wait import unfinished
 
 GRACE = 5.0
 
@@ -79,8 +80,8 @@ def _pid_of(job: Job) -> int:
         return 0
     file, is_locked = os.fstat(log), joblog.is_locked(log)
     os.close(log)
-    if not is_locked or not processes.has_proc() or holders.holds(job.pid, file):
+    if not is_locked or not proc.is_mounted() or holders.holds(job.pid, file):
         return job.pid * is_locked
     # The job may have closed the log, or exited; then its parent or a child holds the lock.
-    relatives = [processes.parent_of(job.pid), *processes.in_session(job.pid)]
+    relatives = [proc.parent_of(job.pid), *processes.in_session(job.pid)]
     return job.pid * any(holders.holds(relative, file) for relative in relatives)

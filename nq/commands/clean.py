@@ -4,13 +4,13 @@ import os
 import stat
 import time
 
-from common.cli import messages
-from common.cli.options import Arguments
-from common.jobs import foreign, jobid, joblog
-from common.jobs.history import History
-from common.jobs.queuedir import Queue
-from common.jobs.records import FAILURES, Job
-from nq.running import retention
+from runutils.common.cli import messages
+from runutils.common.cli.options import Arguments
+from runutils.common.jobs import foreign, jobid, joblog
+from runutils.common.jobs.history import History
+from runutils.common.jobs.queuedir import Queue
+from runutils.common.jobs.records import FAILURES, Job
+from runutils.nq.running import retention
 
 # A new log is locked just after it is created under its temporary name. One that still has that
 # name and no lock after this many seconds was left by an nq that was killed.

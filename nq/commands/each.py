@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from common.cli import exits, messages
-from common.cli.options import Arguments, not_empty
-from common.jobs import jobid, joblog, lists, records
-from common.jobs.queuedir import JOB_OPTIONS, Queue
-from common.jobs.template import Template, column_names
-from common.process import loop
-from common.streams import output
-from nq.commands.submit import submission_of
-from nq.running import runner, schedule
-from nq.running.submission import Submission
+from runutils.common.cli import exits, messages
+from runutils.common.cli.options import Arguments, not_empty
+from runutils.common.jobs import jobid, joblog, lists, records
+from runutils.common.jobs.queuedir import JOB_OPTIONS, Queue
+from runutils.common.jobs.template import Template, column_names
+from runutils.common.process import loop
+from runutils.common.streams import output
+from runutils.nq.commands.submit import submission_of
+from runutils.nq.running import runner, schedule
+from runutils.nq.running.submission import Submission
 
 
 class NewList:

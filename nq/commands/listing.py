@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
 
-from common.cli import durations, exits, messages, table
-from common.cli.options import Arguments
-from common.jobs import joblog, records
-from common.jobs.history import History, wanted_states
-from common.jobs.queuedir import Queue
-from common.jobs.records import STATES, Job
-from common.streams import output
+from runutils.common.cli import durations, exits, messages, table
+from runutils.common.cli.options import Arguments
+from runutils.common.jobs import joblog, records
+from runutils.common.jobs.history import History, wanted_states
+from runutils.common.jobs.queuedir import Queue
+from runutils.common.jobs.records import STATES, Job
+from runutils.common.streams import output
 
 
 def run(queue: Queue, arguments: Arguments) -> int:

@@ -5,16 +5,16 @@ The new job's row names the old job, so one write both queues it and stops the o
 
 import os
 
-from common.cli import exits, messages
-from common.cli.options import Arguments
-from common.jobs import jobid
-from common.jobs.history import History, typed_ids, wanted_states
-from common.jobs.queuedir import ARCHIVES, Queue
-from common.jobs.records import Job
-from common.state import locks
-from nq.commands import each, submit
-from nq.running import environments, single
-from nq.running.submission import Submission
+from runutils.common.cli import exits, messages
+from runutils.common.cli.options import Arguments
+from runutils.common.jobs import jobid
+from runutils.common.jobs.history import History, typed_ids, wanted_states
+from runutils.common.jobs.queuedir import ARCHIVES, Queue
+from runutils.common.jobs.records import Job
+from runutils.common.state import locks
+from runutils.nq.commands import each, submit
+from runutils.nq.running import environments, single
+from runutils.nq.running.submission import Submission
 
 _KEPT = "directory umask stdin offset jobs remove-log if-all-ok marker columns"
 

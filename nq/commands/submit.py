@@ -3,14 +3,14 @@
 import os
 import stat
 
-from common.cli import messages
-from common.cli.options import Arguments, whole_number
-from common.jobs.queuedir import ARCHIVES, Queue
-from common.process import descriptors
-from common.streams import output
-from nq.running import environments, single
-from nq.running.schedule import MOST_JOBS
-from nq.running.submission import PREVIOUS, Submission
+from runutils.common.cli import messages
+from runutils.common.cli.options import Arguments, whole_number
+from runutils.common.jobs.queuedir import ARCHIVES, Queue
+from runutils.common.streams import output
+from runutils.common.system import descriptors
+from runutils.nq.running import environments, single
+from runutils.nq.running.schedule import MOST_JOBS
+from runutils.nq.running.submission import PREVIOUS, Submission
 
 
 def limit_of(arguments: Arguments) -> int:

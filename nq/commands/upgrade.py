@@ -3,10 +3,10 @@
 import os
 from contextlib import suppress
 
-from common.jobs import foreign, jobid, joblog, records
-from common.jobs.foreign import ForeignRecord
-from common.jobs.queuedir import Queue
-from nq.running.schedule import Schedule
+from runutils.common.jobs import foreign, jobid, joblog, records
+from runutils.common.jobs.foreign import ForeignRecord
+from runutils.common.jobs.queuedir import Queue
+from runutils.nq.running.schedule import Schedule
 
 _QUEUE_NOTES = ("last", "finished", "slots", "urgent", "paused", "jobs")
 

@@ -3,14 +3,14 @@
 import os
 import time
 
-from common.cli import exits, messages
-from common.cli.options import Arguments
-from common.jobs import joblog
-from common.jobs.history import History, hold_logs, typed_ids
-from common.jobs.queuedir import Queue
-from common.jobs.records import FAILURES, Job, Record
-from common.jobs.watch import Watch
-from nq.running.schedule import Schedule
+from runutils.common.cli import exits, messages
+from runutils.common.cli.options import Arguments
+from runutils.common.jobs import joblog
+from runutils.common.jobs.history import History, hold_logs, typed_ids
+from runutils.common.jobs.queuedir import Queue
+from runutils.common.jobs.records import FAILURES, Job, Record
+from runutils.common.jobs.watch import Watch
+from runutils.nq.running.schedule import Schedule
 
 
 def unfinished(queue: Queue) -> list[str]:
@@ -33,7 +33,7 @@ def run(queue: Queue, arguments: Arguments) -> int:
 def _wait(history: History, ids: list[str], quiet: bool) -> None:
     status = None
     if ids and not quiet and not messages.is_verbose() and os.isatty(2):
-        from common.streams.status import Status
+        from runutils.common.streams.status import Status
 
         # It counts on a thread, and so from records of its own.
         chosen, began = list(filter(None, map(History(history.queue).find, ids))), time.monotonic()
@@ -49,7 +49,7 @@ def _wait(history: History, ids: list[str], quiet: bool) -> None:
 
 
 def _progress(queue: Queue, chosen: list[Record | Job], seconds: float) -> str:
-    from common.cli import durations
+    from runutils.common.cli import durations
 
     for record in {found.record for found in chosen if found.record.is_alive}:
         record.refresh()

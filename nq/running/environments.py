@@ -7,8 +7,8 @@ has only the key of one.
 import os
 import time
 
-from common.cli import exits
-from common.state import directories, keys, replacement
+from runutils.common.cli import exits
+from runutils.common.state import directories, keys, replacement
 
 LIFETIME = 30 * 86400
 # Of more files than this, each use looks at the age of only one in as many.

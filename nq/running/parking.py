@@ -8,15 +8,16 @@
 import os
 import sys
 
-from common.cli.options import ROOT
-from common.process import descriptors, launch
+from runutils.common.cli.options import ROOT
+from runutils.common.process import launch
+from runutils.common.system import descriptors
 
 # The first word of what is passed on. A release that passes something else must change it.
 FORMAT = "format-3"
-# Its first argument is the directory in which nq is installed.
+# Its first argument is the directory in which `runutils` is installed.
 WAKE_SCRIPT = (
     "import sys; sys.argv[0] = 'nq'; sys.path.append(sys.argv.pop(1));"
-    " from nq.park import wake; wake()"
+    " from runutils.nq.park import wake; wake()"
 )
 _OPTIONS = ["flock", "--no-fork", "--shared"]
 
@@ -44,7 +45,7 @@ def park(flock: str, awaited: int, role: str, job_id: str, kept: list[int]) -> N
     # In any other locale than C, flock would keep the locale's files in memory while it waits.
     locale = f"={os.environ['LC_ALL']}" if "LC_ALL" in os.environ else ""
     state = [FORMAT, role, job_id, " ".join(map(str, kept)), " ".join(map(str, inherited)), locale]
-    wake = [sys.executable, "-I", "-S", "-c", WAKE_SCRIPT, ROOT, *state]
+    wake = [sys.executable, "-I", "-S", "-c", WAKE_SCRIPT, os.path.dirname(ROOT), *state]
     _set_inheritable([awaited, *kept], True)
     try:
         os.execve(flock, [*_OPTIONS, path, *wake], os.environ | {"LC_ALL": "C"})

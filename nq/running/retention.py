@@ -1,9 +1,9 @@
 """Removing the records that nothing needs any more."""
 
-from common.jobs import jobid, records
-from common.jobs.history import History
-from common.jobs.queuedir import STATE, Queue
-from common.jobs.records import Record
+from runutils.common.jobs import jobid, records
+from runutils.common.jobs.history import History
+from runutils.common.jobs.queuedir import STATE, Queue
+from runutils.common.jobs.records import Record
 
 # How long a success is remembered once its log is gone, in milliseconds.
 REMEMBERED = 7 * 86400 * 1000

@@ -10,16 +10,16 @@ import os
 import time
 from collections import deque
 
-from common.cli import exits
-from common.jobs import jobid, joblog, records
-from common.jobs.queuedir import STATE
-from common.jobs.watch import POLL_CONTROLS, POLL_LOCKS, Watch
-from common.process import descriptors, processes, signals
-from common.process.launch import CannotStart, Command, Launch
-from common.process.signals import signal
-from nq.running import schedule
-from nq.running.schedule import Obstacle, Schedule
-from nq.running.submission import Submission, complain, detach, skipped_after
+from runutils.common.cli import exits
+from runutils.common.jobs import jobid, joblog, records
+from runutils.common.jobs.queuedir import STATE
+from runutils.common.jobs.watch import POLL_CONTROLS, POLL_LOCKS, Watch
+from runutils.common.process.launch import CannotStart, Command, Launch
+from runutils.common.system import descriptors, processes, signals
+from runutils.common.system.signals import signal
+from runutils.nq.running import schedule
+from runutils.nq.running.schedule import Obstacle, Schedule
+from runutils.nq.running.submission import Submission, complain, detach, skipped_after
 
 # What a running line costs us, and what everything else needs.
 _DESCRIPTORS_PER_LINE, _SPARE_DESCRIPTORS = 5, 12

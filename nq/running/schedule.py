@@ -9,9 +9,9 @@ locked, which also holds after a KILL or a reboot.
 
 import os
 
-from common.cli import exits
-from common.jobs import jobid, joblog, records
-from common.jobs.queuedir import STATE, Queue
+from runutils.common.cli import exits
+from runutils.common.jobs import jobid, joblog, records
+from runutils.common.jobs.queuedir import STATE, Queue
 
 MOST_JOBS = 1000
 # The kinds of entry: with no option, with --first, with a condition, and one of C nq.

@@ -12,15 +12,16 @@
 import os
 import stat
 
-from common.cli import exits
-from common.jobs import jobid, joblog, records
-from common.jobs.queuedir import Queue
-from common.jobs.watch import POLL_CONTROLS, Watch
-from common.process import descriptors, launch, loop, processes, signals
-from common.process.signals import signal
-from nq.running import parking
-from nq.running.schedule import Obstacle, Schedule
-from nq.running.submission import Submission, detach
+from runutils.common.cli import exits
+from runutils.common.jobs import jobid, joblog, records
+from runutils.common.jobs.queuedir import Queue
+from runutils.common.jobs.watch import POLL_CONTROLS, Watch
+from runutils.common.process import launch, loop
+from runutils.common.system import descriptors, processes, signals
+from runutils.common.system.signals import signal
+from runutils.nq.running import parking
+from runutils.nq.running.schedule import Obstacle, Schedule
+from runutils.nq.running.submission import Submission, detach
 
 # A wait shorter than this is not worth parking the supervisor, which costs a start of Python.
 BRIEF_WAIT = 0.25
@@ -172,7 +173,7 @@ def supervise(queue: Queue, job_id: str, pid: int) -> int:
     submission.finish(job_id, os.dup(1), returncode)
     queue.announce_change()
     if job_id and jobid.milliseconds(job_id) % _CLEANUP_PERIOD == 0:
-        from nq.running import retention
+        from runutils.nq.running import retention
 
         retention.drop_old_successes(queue)
     return 0

@@ -5,15 +5,16 @@ import fcntl
 import os
 import stat
 
-from common import program
-from common.cli import exits, messages
-from common.jobs import jobid, joblog, records
-from common.jobs.queuedir import Queue
-from common.jobs.records import FAILURES, Record
-from common.process import descriptors, loop
-from common.process.signals import signal
-from common.state import locks
-from nq.running.schedule import CONDITIONAL, FIRST, PLAIN, Entry, Obstacle, Schedule
+from runutils.common import program
+from runutils.common.cli import exits, messages
+from runutils.common.jobs import jobid, joblog, records
+from runutils.common.jobs.queuedir import Queue
+from runutils.common.jobs.records import FAILURES, Record
+from runutils.common.process import loop
+from runutils.common.state import locks
+from runutils.common.system import descriptors
+from runutils.common.system.signals import signal
+from runutils.nq.running.schedule import CONDITIONAL, FIRST, PLAIN, Entry, Obstacle, Schedule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ class Submission(Record):
         """Raise if --if-ok or --if-all-ok skips its first job."""
         if self.entry.kind != CONDITIONAL:
             return
-        from common.jobs.history import History
+        from runutils.common.jobs.history import History
 
         history = History(self.queue)
         if needed := self.settings.get("if-ok"):
@@ -189,7 +190,7 @@ def _move(name: str, directory: int, target: str) -> None:
             raise
         import shutil
 
-        from common.state.replacement import Replacement
+        from runutils.common.state.replacement import Replacement
 
         log = os.open(name, os.O_RDONLY, dir_fd=directory)
         with open(log, "rb") as source, Replacement(target, 0o666) as new:

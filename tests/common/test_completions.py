@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from common.cli.options import ROOT
+from runutils.common.cli.options import ROOT
 from tests.support.helpers import need, run, touch
 from tests.support.terminal import Terminal
 

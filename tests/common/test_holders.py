@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from common.process import processes
-from common.state import holders
+from runutils.common.state import holders
+from runutils.common.system import processes
 from tests.support.helpers import await_file, finish, need, run, touch, wait_for_file, wait_until
 from tests.support.sqlock_holders import read_pid
 from tests.support.terminal import is_gone

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from common.process import processes
-from common.process.tree import Tree
+from runutils.common.process.tree import Tree
+from runutils.common.system import processes
 from tests.support.helpers import finish, need, wait_for_file, wait_until
 
 STUBBORN = "trap '' TERM; : >up; sleep 600; :"

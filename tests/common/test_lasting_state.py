@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from common.cli.options import ROOT
-from common.state import keys
+from runutils.common.cli.options import ROOT
+from runutils.common.state import keys
 from tests.support.helpers import outcome, run, sh
 from tests.wrappers.test_shared_state import USER, in_namespace
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from common.process import processes
+from runutils.common.system import processes
 from tests.support.commands import WRAPPERS, plain_options
 from tests.support.helpers import (
     await_file,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from common import suite
+from runutils.common import suite
 from tests.support.helpers import (
     assert_complaint,
     await_file,

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from common.cli import durations, exits
-from common.cli.options import Arguments, Option
-from common.state import keys
-from prefix.lines import Lines, Template
-from retry.main import backoff_delay, jittered, parse_backoff
+from runutils.common.cli import durations, exits
+from runutils.common.cli.options import Arguments, Option
+from runutils.common.state import keys
+from runutils.prefix.lines import Lines, Template
+from runutils.retry.main import backoff_delay, jittered, parse_backoff
 
 words = st.binary(max_size=8).map(lambda data: os.fsdecode(data.replace(b"\0", b"")))
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.cli import sizes
+from runutils.common.cli import sizes
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from common import suite
-from common.cli import exits
-from common.jobs.template import Refused, Template
+from runutils.common import suite
+from runutils.common.cli import exits
+from runutils.common.jobs.template import Refused, Template
 from tests.support.commands import PROGRAMS
 from tests.support.helpers import need, outcome, run
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from lq.stores.base import Lease, Placement, Take, Unavailable, Wait
-from lq.stores.durable import DurableStore
-from lq.stores.memory import MemoryStore
-from lq.stores.queues import Queue
+from runutils.lq.stores.base import Lease, Placement, Take, Unavailable, Wait
+from runutils.lq.stores.durable import DurableStore
+from runutils.lq.stores.memory import MemoryStore
+from runutils.lq.stores.queues import Queue
 from tests.support.lq_queues import numbers
 
 LEASE = Lease(3600, 1, b"q.failed", b"h")

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from lq.client.connection import locate
-from lq.client.viewing import forecast
+from runutils.lq.client.connection import locate
+from runutils.lq.client.viewing import forecast
 from tests.support.helpers import assert_complaint, finish, run, wait_until
 from tests.support.lq_queues import contents, numbers, text
 from tests.support.lq_server import Server

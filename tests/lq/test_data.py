@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from lq.stores.base import Take
-from lq.stores.durable import DurableStore
+from runutils.lq.stores.base import Take
+from runutils.lq.stores.durable import DurableStore
 from tests.support.helpers import assert_complaint, free_port, need, run, wait_until
 from tests.support.lq_queues import contents, expire, numbers, text, waiter
 from tests.support.lq_server import Server

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from lq.stores.base import Lease, Placement, Take, Wait
-from lq.stores.durable import DurableStore
-from lq.stores.memory import MemoryStore
-from lq.stores.redis.store import RedisStore
+from runutils.lq.stores.base import Lease, Placement, Take, Wait
+from runutils.lq.stores.durable import DurableStore
+from runutils.lq.stores.memory import MemoryStore
+from runutils.lq.stores.redis.store import RedisStore
 
 pytest_plugins = ["tests.support.lq_stores"]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lq.server.budget import cgroup_limits
+from runutils.lq.server.budget import cgroup_limits
 from tests.support.helpers import need, seq, wait_until
 from tests.support.lq_server import Server, raw_request, read_to_end, replies
 

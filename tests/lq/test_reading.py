@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lq.server.body import Body, Limits
-from lq.server.http import LONGEST_HEAD, HttpError, Reader
+from runutils.lq.server.body import Body, Limits
+from runutils.lq.server.http import LONGEST_HEAD, HttpError, Reader
 
 
 def strings_of(*pieces, **sizes):

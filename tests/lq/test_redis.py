@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from lq.stores.base import Take, Unavailable
-from lq.stores.redis.store import FALLBACK_POLL_INTERVAL, RedisStore
+from runutils.lq.stores.base import Take, Unavailable
+from runutils.lq.stores.redis.store import FALLBACK_POLL_INTERVAL, RedisStore
 from tests.support.helpers import (
     TIMEOUT,
     assert_complaint,

@@ -8,8 +8,8 @@ from contextlib import suppress
 import pytest
 from redis import exceptions
 
-from lq.stores.redis.address import Address
-from lq.stores.redis.store import RedisStore
+from runutils.lq.stores.redis.address import Address
+from runutils.lq.stores.redis.store import RedisStore
 from tests.support.helpers import TIMEOUT, assert_complaint, free_port, run, wait_until
 from tests.support.lq_queues import contents, waiter
 from tests.support.lq_redis import (

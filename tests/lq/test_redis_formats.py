@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lq.stores.base import Take
+from runutils.lq.stores.base import Take
 from tests.support.helpers import assert_complaint, run, wait_until
 from tests.support.lq_queues import contents
 from tests.support.lq_redis import RedisServer, assert_unavailable, open_store

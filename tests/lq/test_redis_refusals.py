@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from lq.stores.base import Lease, Placement, Take, Unavailable
 from manual.pages import ROOT
+from runutils.lq.stores.base import Lease, Placement, Take, Unavailable
 from tests.support.helpers import assert_complaint, run, wait_until
 from tests.support.lq_queues import waiter
 from tests.support.lq_redis import assert_serves, assert_unavailable, open_store

@@ -9,7 +9,7 @@ from tests.support.lq_server import Server, raw_request, send_raw
 # Runs lq with a method that fails once it has done its work, while the file `fail` exists.
 FAILING = """
 import builtins, os, pkgutil, sys
-from lq.main import main
+from runutils.lq.main import main
 
 owner, name, error = pkgutil.resolve_name(sys.argv[1]), sys.argv[2], getattr(builtins, sys.argv[3])
 original = getattr(owner, name)
@@ -39,10 +39,10 @@ def fail_a_put(spawn, *step):
 @pytest.mark.parametrize(
     ("owner", "name", "error", "cause"),
     [
-        ("lq.server.http:Reader", "feed", "MemoryError", "out of memory"),
-        ("lq.server.body:Body", "feed", "MemoryError", "out of memory"),
-        ("lq.stores.operations:Queues", "drop", "MemoryError", "out of memory"),
-        ("lq.stores.operations:Queues", "insert", "KeyError", "KeyError"),
+        ("runutils.lq.server.http:Reader", "feed", "MemoryError", "out of memory"),
+        ("runutils.lq.server.body:Body", "feed", "MemoryError", "out of memory"),
+        ("runutils.lq.stores.operations:Queues", "drop", "MemoryError", "out of memory"),
+        ("runutils.lq.stores.operations:Queues", "insert", "KeyError", "KeyError"),
     ],
 )
 def test_lq_exits_and_commits_nothing(spawn, owner, name, error, cause):
@@ -54,6 +54,6 @@ def test_lq_exits_and_commits_nothing(spawn, owner, name, error, cause):
 
 
 def test_a_fault_before_the_store_is_500_and_lq_goes_on(spawn):
-    server, [reply] = fail_a_put(spawn, "lq.server.body:Body", "feed", "KeyError")
+    server, [reply] = fail_a_put(spawn, "runutils.lq.server.body:Body", "feed", "KeyError")
     assert reply == (500, b"unexpected KeyError: 'why'\n")
     assert server.ok("GET", "/q") == b"kept\n"

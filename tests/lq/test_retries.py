@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from common.cli.options import Arguments
-from lq.client.settings import Settings
-from lq.main import WORK
+from runutils.common.cli.options import Arguments
+from runutils.lq.client.settings import Settings
+from runutils.lq.main import WORK
 from tests.support.helpers import (
     assert_complaint,
     await_file,

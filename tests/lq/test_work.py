@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from common.cli import exits
-from lq.client.connection import locate
+from runutils.common.cli import exits
+from runutils.lq.client.connection import locate
 from tests.support.helpers import (
     assert_complaint,
     await_file,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.jobs import jobid
+from runutils.common.jobs import jobid
 
 
 def test_a_single_job_has_a_time_and_a_pid():

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from common.cli.options import ROOT
-from nq.running.parking import WAKE_SCRIPT
+from runutils.common.cli.options import ROOT
+from runutils.nq.running.parking import WAKE_SCRIPT
 from tests.support.helpers import need, run, sh, wait_until
 from tests.support.nq_jobs import nq, pid_of, rows, states, wait_until_blocked
 from tests.support.sandbox import read_proc

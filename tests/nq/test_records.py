@@ -9,9 +9,9 @@ from unittest import mock
 
 import pytest
 
-from common.jobs import records
-from common.jobs.queuedir import Queue
-from nq.running import retention
+from runutils.common.jobs import records
+from runutils.common.jobs.queuedir import Queue
+from runutils.nq.running import retention
 from tests.support.helpers import assert_complaint, need, outcome, run, sh, touch
 from tests.support.nq_jobs import held, hold, nq, rows, states
 

@@ -4,36 +4,36 @@ import subprocess
 import sys
 import tempfile
 
-from common import suite
+from runutils.common import suite
 
-TOOLS = sorted({module.partition(".")[0] for module in suite.COMMANDS.values()})
+TOOLS = sorted({module.rpartition(".")[0] for module in suite.COMMANDS.values()})
 SETTINGS = f"""
 [tool.importlinter]
-root_packages = {["common", *TOOLS]}
+root_packages = {["runutils.common", *TOOLS]}
 exclude_type_checking_imports = true
 
 [[tool.importlinter.contracts]]
 name = "A tool uses common, and never another tool"
 type = "layers"
-layers = ["{" | ".join(TOOLS)}", "common"]
+layers = ["{" | ".join(TOOLS)}", "runutils.common"]
 
 [[tool.importlinter.contracts]]
 name = "The layers of common"
 type = "layers"
-containers = ["common"]
-layers = ["program", "jobs", "streams", "state", "process", "cli", "suite"]
+containers = ["runutils.common"]
+layers = ["program", "jobs", "streams", "state", "process", "cli", "system", "suite"]
 exhaustive = true
 
 [[tool.importlinter.contracts]]
 name = "The layers of lq"
 type = "layers"
-containers = ["lq"]
+containers = ["runutils.lq"]
 layers = ["main", "client | server", "stores | tokens"]
 
 [[tool.importlinter.contracts]]
 name = "No circle of imports"
 type = "acyclic_siblings"
-ancestors = {["common", *TOOLS]}
+ancestors = {["runutils.common", *TOOLS]}
 """
 
 with tempfile.NamedTemporaryFile("w", suffix=".toml") as file:

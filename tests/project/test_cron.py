@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from common.cli.options import ROOT
+from runutils.common.cli.options import ROOT
 from tests.support.cron import PAGE, as_cron, stand_in
 from tests.support.helpers import (
     await_file,

@@ -28,10 +28,10 @@ def imported(*arguments):
 def test_the_ordinary_path_imports_nothing_dear(tool):
     arguments = [*EVERYDAY_OPTIONS.get(tool, []), "echo", "hi"]
     modules = imported(need(tool), *arguments) - imported("-c", "pass")
-    assert modules - FREE == {"common", tool}
+    assert modules - FREE == {"runutils"}
 
 
 def test_waiting_for_jobs_imports_nothing_dear():
     run("nq", "true")
     modules = imported(need("nq"), "-w") - imported("-c", "pass")
-    assert modules - FREE <= {"common", "nq", "resource"}
+    assert modules - FREE <= {"runutils", "resource"}

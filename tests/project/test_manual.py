@@ -6,10 +6,10 @@ import tomllib
 
 import pytest
 
-from common import suite
-from common.cli.helptext import help_entries
 from manual import helptext
 from manual.pages import COMMANDS, HELP_MARKER, PROGRAMS, ROOT, generated
+from runutils.common import suite
+from runutils.common.cli.helptext import help_entries
 from tests.support.helpers import need, outcome, run
 
 MAN_PAGES = sorted((ROOT / "man").iterdir())
@@ -100,7 +100,7 @@ def test_the_help_pairs_variables_with_options_as_the_table_does(command):
 
 @each_command
 def test_the_help_names_only_variables_that_the_code_knows(command):
-    packages = ["common", suite.COMMANDS[command.program].partition(".")[0]]
+    packages = ["common", suite.COMMANDS[command.program].split(".")[1]]
     code = "".join(path.read_text() for name in packages for path in ROOT.glob(f"{name}/**/*.py"))
     assert {name for name in variables_of(command) if f'"{name}"' not in code} <= READ_BY_LIBRARIES
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from common import __version__, suite
+from runutils.common import __version__, suite
 from tests.support.helpers import assert_complaint, need, run
 from tests.support.lq_redis import RedisServer
 from tests.support.lq_server import Server
 
 ROOT = Path(__file__).resolve().parents[2]
-TOOLS = sorted({module.partition(".")[0] for module in suite.COMMANDS.values()})
+TOOLS = sorted({module.split(".")[1] for module in suite.COMMANDS.values()})
 STACK = ["spew", "memoize", "retry", "-n", "1", "prefix", "--", "echo", "hello"]
 
 pytestmark = pytest.mark.timeout(300)

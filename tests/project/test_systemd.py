@@ -9,8 +9,8 @@ from string import Template
 
 import pytest
 
-from common.cli import durations
 from manual.pages import ROOT
+from runutils.common.cli import durations
 from tests.support.helpers import (
     await_file,
     finish,

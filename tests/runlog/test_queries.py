@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from common.state import keys
+from runutils.common.state import keys
 from tests.support.helpers import assert_complaint, outcome, run, sh, wait_for_file, wait_until
 from tests.support.runlog_history import JOB, records
 

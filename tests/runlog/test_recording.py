@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from common.cli.options import ROOT
+from runutils.common.cli.options import ROOT
 from tests.support.helpers import (
     assert_complaint,
     await_file,

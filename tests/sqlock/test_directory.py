@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sqlock.directory import Directory
+from runutils.sqlock.directory import Directory
 from tests.support.helpers import finish, outcome, touch, wait_for_file, wait_until
 from tests.support.nq_jobs import held
 from tests.support.sqlock_holders import Holder, start_waiter

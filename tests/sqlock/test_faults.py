@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from sqlock.main import TOOL
-from sqlock.settings import Settings
+from runutils.sqlock.main import TOOL
+from runutils.sqlock.settings import Settings
 from tests.support.helpers import assert_complaint, finish, free_port, run, wait_until
 from tests.support.sqlock_holders import (
     Holder,

@@ -1,6 +1,6 @@
 """The suite's commands in groups that share conventions, read from their declarations."""
 
-from common import suite
+from runutils.common import suite
 
 # suite.installed() leaves out a tool that cannot be imported, which must fail the tests instead.
 PROGRAMS = suite.installed()

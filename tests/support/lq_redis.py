@@ -13,7 +13,7 @@ from redis import Redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from lq.stores.redis.store import RedisStore
+from runutils.lq.stores.redis.store import RedisStore
 from tests.support.helpers import TIMEOUT, free_port, need, run, wait_until
 from tests.support.lq_queues import waiter
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from common.process import processes
+from runutils.common.system import processes
 from tests.support.helpers import (
     assert_complaint,
     await_file,

@@ -11,8 +11,8 @@ from urllib.parse import quote
 
 import pytest
 
-from common.process import signals
-from common.process.tree import Tree
+from runutils.common.process.tree import Tree
+from runutils.common.system import signals
 from tests.support.helpers import TIMEOUT, free_port, need, wait_until
 
 USER = "cron"

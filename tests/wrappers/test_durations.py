@@ -2,12 +2,16 @@
 
 import pytest
 
-import ratelimit.main
-import sqlock.settings
-import watchdog.main
-from common import suite
+import runutils.ratelimit.main
+import runutils.sqlock.settings
+import runutils.watchdog.main
+from runutils.common import suite
 
-MODULES = {"ratelimit": ratelimit.main, "sqlock": sqlock.settings, "watchdog": watchdog.main}
+MODULES = {
+    "ratelimit": runutils.ratelimit.main,
+    "sqlock": runutils.sqlock.settings,
+    "watchdog": runutils.watchdog.main,
+}
 
 
 @pytest.mark.parametrize(

@@ -325,7 +325,7 @@ def test_caller_says_nothing_behind_a_run_that_has_just_ended(spawn):
 # memoize, which stops after its Nth rename until the file `go` exists.
 PAUSING = """
 import os, sys, time
-from memoize.main import main
+from runutils.memoize.main import main
 rename, left = os.rename, [int(sys.argv.pop(1))]
 def pausing(*paths):
     rename(*paths)

@@ -15,8 +15,8 @@ import shlex
 import signal
 from collections.abc import Iterator
 
-from common.cli.helptext import help_entries
-from common.cli.options import COMPLETIONS, ROOT, Option, Tool
+from runutils.common.cli.helptext import help_entries
+from runutils.common.cli.options import COMPLETIONS, ROOT, Option, Tool
 
 _SIGNALS = [known.name.removeprefix("SIG") for known in signal.Signals]
 _VALUES = {

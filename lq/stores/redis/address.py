@@ -9,8 +9,8 @@ from redis import exceptions
 from redis.asyncio import Connection, ConnectionPool, Redis
 from redis.asyncio.connection import parse_url
 
-from common.cli import exits
-from lq.stores.redis.errors import DENIED, FAULTS, Misconfigured, Unreachable, cause_of
+from runutils.common.cli import exits
+from runutils.lq.stores.redis.errors import DENIED, FAULTS, Misconfigured, Unreachable, cause_of
 
 Settings = dict[str, Any]
 

@@ -14,10 +14,17 @@ from redis import exceptions
 from redis.asyncio import Connection, ConnectionPool, Redis
 from redis.asyncio.client import PubSub
 
-from common.cli import messages
-from lq.stores.base import Lines, Unavailable, abort
-from lq.stores.redis.address import Address, Settings, new_connection
-from lq.stores.redis.errors import DEMOTED, FAULTS, Misconfigured, Unreachable, cause_of, explain
+from runutils.common.cli import messages
+from runutils.lq.stores.base import Lines, Unavailable, abort
+from runutils.lq.stores.redis.address import Address, Settings, new_connection
+from runutils.lq.stores.redis.errors import (
+    DEMOTED,
+    FAULTS,
+    Misconfigured,
+    Unreachable,
+    cause_of,
+    explain,
+)
 
 _SCRIPT = b"".join(
     Path(__file__).with_name(f"{part}.lua").read_bytes()

@@ -4,7 +4,7 @@ import re
 
 from redis import exceptions
 
-from lq.stores.base import Unavailable
+from runutils.lq.stores.base import Unavailable
 
 FAULTS = (exceptions.RedisError, OSError, Unavailable)
 # The answers of a primary that has become a replica. It has run nothing.

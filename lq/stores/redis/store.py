@@ -9,11 +9,20 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from common.cli import exits, messages
-from lq.stores import base
-from lq.stores.base import Lines, Outcome, Parts, Placement, Result, Take, Unavailable, Wait
-from lq.stores.redis.client import Client, Request, split
-from lq.stores.redis.errors import Misconfigured, Unreachable
+from runutils.common.cli import exits, messages
+from runutils.lq.stores import base
+from runutils.lq.stores.base import (
+    Lines,
+    Outcome,
+    Parts,
+    Placement,
+    Result,
+    Take,
+    Unavailable,
+    Wait,
+)
+from runutils.lq.stores.redis.client import Client, Request, split
+from runutils.lq.stores.redis.errors import Misconfigured, Unreachable
 
 # Seconds between checks that our waiters are still listed, in case a wake-up was lost.
 FALLBACK_POLL_INTERVAL = 5.0

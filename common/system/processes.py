@@ -4,6 +4,8 @@ import os
 import select
 import time
 
+from runutils.common.system import proc
+
 _POLL_INTERVAL = 0.05
 _SESSION_SCANS = 4
 _MOST_FORKS_A_SECOND = 50_000
@@ -26,30 +28,13 @@ class Process:
         return (now := find(self.pid)) is not None and now.identity == self.identity
 
     def describe(self) -> str:
-        name = os.fsdecode(read_proc(self.pid, "comm")).strip()
+        name = proc.name_of(self.pid)
         return f"pid {self.pid} ({name})" if name else f"pid {self.pid}"
 
     def was_killed(self) -> bool:
         """Whether it has been sent KILL, and has yet to die of it."""
-        pending = read_proc(self.pid, "status").partition(b"\nShdPnd:")[2].split()[:1]
+        pending = proc.read(self.pid, "status").partition(b"\nShdPnd:")[2].split()[:1]
         return any(int(mask, 16) & _KILL_BIT for mask in pending)
-
-
-def read_proc(pid: int | str, name: str) -> bytes:
-    """One of Linux's files about a process, or nothing."""
-    try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
-def has_proc() -> bool:
-    return os.path.exists("/proc/self/stat")
-
-
-def _stat_fields(pid: int) -> list[str]:
-    return read_proc(pid, "stat").rpartition(b")")[2].decode().split()
 
 
 def _pids() -> set[int]:
@@ -57,7 +42,7 @@ def _pids() -> set[int]:
 
 
 def _from_proc(pid: int) -> Process | None:
-    fields = _stat_fields(pid)
+    fields = [field.decode() for field in proc.stat_fields(pid)]
     # A process whose first thread has exited looks like a zombie.
     if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
         return None
@@ -78,7 +63,7 @@ def _from_ps() -> list[Process]:
 
 def living() -> list[Process]:
     """Every process but the zombies."""
-    if not has_proc():
+    if not proc.is_mounted():
         return _from_ps()
     return [process for process in map(_from_proc, sorted(_pids())) if process]
 
@@ -88,7 +73,7 @@ def in_session(session: int, since: float = 0) -> list[int]:
 
     `since` is when its leader was started, if that is known, by the wall clock.
     """
-    if not has_proc():
+    if not proc.is_mounted():
         return [process.pid for process in _from_ps() if process.session == session]
     seen: set[int] = set()
     # A member may fork and exit behind our back, so look at the newcomers too.
@@ -104,7 +89,7 @@ def in_session(session: int, since: float = 0) -> list[int]:
 def _pids_from(first: int, since: float) -> set[int]:
     """Pids are given out in turn, so unless they have come round, newer ones are higher."""
     try:
-        last, highest = (int(read_proc("sys/kernel", name)) for name in ("ns_last_pid", "pid_max"))
+        last, highest = (int(proc.read("sys/kernel", name)) for name in ("ns_last_pid", "pid_max"))
     except ValueError:
         return _pids()
     if not (first <= last and abs(time.time() - since) * _MOST_FORKS_A_SECOND < highest):
@@ -121,25 +106,10 @@ def _session_of(pid: int) -> int | None:
         return None
 
 
-def parent_of(pid: int) -> int:
-    """The parent of a process, even of a zombie; 0 if /proc does not tell."""
-    fields = _stat_fields(pid)
-    return int(fields[1]) if fields else 0
-
-
 def find(pid: int) -> Process | None:
-    if has_proc():
+    if proc.is_mounted():
         return _from_proc(pid)
     return next((process for process in _from_ps() if process.pid == pid), None)
-
-
-def ancestors(pid: int) -> list[int]:
-    """Its parent, that one's parent, and so on."""
-    found: list[int] = []
-    while (process := find(pid)) and process.parent not in (0, *found):
-        pid = process.parent
-        found.append(pid)
-    return found
 
 
 def wait_for_exit(pid: int, timeout: float | None = None) -> None:

@@ -3,9 +3,11 @@
 import fcntl
 import os
 
+from runutils.common.system import proc
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container, Iterator
+    from collections.abc import Container
 
 # Where a wrapper keeps the file that its stack reports to, and that file's name; see reports.py.
 REPORTS, REPORTS_NAME = 237, "runutils-reports"
@@ -26,22 +28,8 @@ def was_closed(stream: int) -> bool:
     return stream in _closed_streams
 
 
-def ancestors() -> "Iterator[tuple[int, bytes]]":
-    """The pid and name of our parent, of its parent, and so on, as far as /proc tells."""
-    pid = os.getppid()
-    try:
-        while pid:
-            descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-            name, _, fields = os.read(descriptor, 512).partition(b"(")[2].rpartition(b")")
-            os.close(descriptor)
-            yield pid, name
-            pid = int(fields.split(None, 2)[1])
-    except (OSError, IndexError):
-        return
-
-
 def in_ancestors(descriptor: int) -> list[str]:
-    return [f"/proc/{pid}/fd/{descriptor}" for pid, _ in ancestors()]
+    return [proc.descriptor_path(pid, descriptor) for pid in proc.visible_ancestors()]
 
 
 def _maybe_open() -> list[int]:
@@ -81,9 +69,9 @@ def pass_on(descriptor: int) -> None:
 
 def signal_on_io(descriptor: int, number: int, target: int) -> None:
     """Have Linux signal a process, or a group if negative, when the pipe's other end acts."""
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
     fcntl.fcntl(descriptor, fcntl.F_SETSIG, number)
     fcntl.fcntl(descriptor, fcntl.F_SETOWN, target)
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def open_unlinked(directory: str, name: str) -> int:

@@ -1,0 +1,112 @@
+"""Facts about one process: its name, its ancestors, and what it was started with.
+
+Every run loads this module. `processes` has the table of all processes, which most never need.
+"""
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+# The position in `stat_fields` of the address at which the command line is stored.
+_ARGUMENTS_ADDRESS = 45
+
+
+def read(pid: int | str, name: str) -> bytes:
+    """One of Linux's files about a process, or nothing."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def is_mounted() -> bool:
+    """Whether this system has Linux's /proc."""
+    return os.path.exists("/proc/self/stat")
+
+
+def stat_fields(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the name: the state, the parent, and so on."""
+    return read(pid, "stat").rpartition(b")")[2].split()
+
+
+def parent_of(pid: int) -> int:
+    """The parent of a process, even of a zombie; 0 if it is gone or out of sight."""
+    if fields := stat_fields(pid):
+        return int(fields[1])
+    return 0 if is_mounted() else _parent_by_ps(pid)
+
+
+def _parent_by_ps(pid: int) -> int:
+    import subprocess
+
+    answer = subprocess.run(["ps", "-o", "ppid=", "-p", str(pid)], capture_output=True, check=False)
+    return int(answer.stdout.strip() or 0)
+
+
+def ancestors(pid: int) -> "Iterator[int]":
+    """The parent of a process, that one's parent, and so on. Without /proc, each costs a ps."""
+    seen = {0}
+    while (pid := parent_of(pid)) not in seen:
+        seen.add(pid)
+        yield pid
+
+
+def visible_ancestors() -> list[int]:
+    """Those of our own ancestors that /proc lets us look into. Without /proc there are none."""
+    return list(ancestors(os.getpid())) if is_mounted() else []
+
+
+def descriptor_path(pid: int, descriptor: int) -> str:
+    """The path that leads to an open file of one of the `visible_ancestors`."""
+    return f"/proc/{pid}/fd/{descriptor}"
+
+
+def name_of(pid: int) -> str:
+    """The name that top shows, or "" if it is unknown."""
+    return os.fsdecode(read(pid, "comm")).removesuffix("\n")
+
+
+def rename(name: str) -> None:
+    """Set the name that top shows for us, and that pkill matches. POSIX has no way."""
+    try:
+        descriptor = os.open("/proc/self/comm", os.O_WRONLY)
+        try:
+            os.write(descriptor, os.fsencode(name))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return
+
+
+def initial_environment(pid: int | str = "self") -> dict[bytes, bytes] | None:
+    """The variables that a process was started with, or None if we cannot see them."""
+    try:
+        with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+            entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+    except OSError:
+        return None
+    return {name: value for name, equals, value in reversed(entries) if equals}
+
+
+def command_line(pid: int | str = "self") -> list[str]:
+    """The words that ps shows. There are none without /proc, or during an exec."""
+    return os.fsdecode(read(pid, "cmdline")).split("\0")[:-1]
+
+
+def overwrite_command_line(words: list[str]) -> None:
+    """Have ps show these words for ours, each cut or padded to the length of the one it replaces.
+
+    POSIX has no way.
+    """
+    sizes = [len(os.fsencode(word)) for word in command_line()]
+    fitted = [os.fsencode(new)[:size].ljust(size) for new, size in zip(words, sizes, strict=True)]
+    try:
+        if address := int(stat_fields("self")[_ARGUMENTS_ADDRESS]):
+            with open("/proc/self/mem", "r+b") as memory:
+                memory.seek(address)
+                memory.write(b"\0".join(fitted))
+    except (OSError, IndexError):
+        return
