@@ -43,7 +43,8 @@ def access():
 
 def python(setup, *arguments):
     """spew, in an interpreter that first runs that code."""
-    script = f"import os, runutils.spew.main, runutils.spew.outfile; spew = runutils.spew; {setup}; spew.main.main()"
+    imports = "import os, runutils.spew.main, runutils.spew.outfile; from runutils import spew"
+    script = f"{imports}; {setup}; spew.main.main()"
     return sys.executable, "-c", script, "-o", str(FILE), *arguments
 
 
