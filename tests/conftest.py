@@ -5,7 +5,7 @@ from unittest import mock
 import hypothesis
 import pytest
 
-from tests.support import sandbox
+from tests.support import imitation, sandbox
 
 pytest.register_assert_rewrite("tests.support.helpers")
 sandbox.give_children_default_signals()
@@ -29,6 +29,18 @@ def isolation(tmp_path, tmp_path_factory, monkeypatch):
         yield
     if leftovers := sandbox.end_leftovers(mark, grace=5):
         pytest.fail("\n".join(leftovers), pytrace=False)
+
+
+@pytest.fixture
+def imitate(isolation):
+    """`imitate("bsd", "nfs")` has the tools on PATH run as on those systems. Calls add up."""
+    imitated = []
+
+    def imitate(*systems):
+        imitated.extend(systems)
+        os.environ["PATH"] = f"{imitation.launchers(imitated)}:{os.environ['PATH']}"
+
+    return imitate
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ A case is a directory with any of these files:
   expected-stdout-contains  fragments that must appear, one a line
   expected-stderr-contains  the same for stderr
   expected-exit             the status (default: 0; 128+N for signal N)
+  needs-linux               why the case is passed over under FIXTURE_IMITATE
 
 A traceback or a process left behind also fails a case. Cases under stack/ give
 their whole command line, and must pass with and without RUNUTILS_FUSE=0.
@@ -17,6 +18,8 @@ their whole command line, and must pass with and without RUNUTILS_FUSE=0.
 A case under every-GROUP/ runs for each COMMAND named, or else for the whole group
 (see support/commands.py). In its files, {tool} and {TOOL} stand for the command's
 name, and {plain} for the options with which it runs a command once, unchanged.
+
+With FIXTURE_IMITATE=bsd,nfs the tools run as on those systems (see support/imitation.py).
 
 Many run at once, hence the few imports and the long time limits.
 """
@@ -37,11 +40,13 @@ CASE_FILES = {
     "expected-stderr-contains",
     "expected-stdout",
     "expected-stdout-contains",
+    "needs-linux",
     "run",
     "stdin",
 }
 TIME_LIMIT = int(os.environ.get("FIXTURE_TIME_LIMIT") or 300)
 GRACE = int(os.environ.get("FIXTURE_GRACE") or 15)
+IMITATED = os.environ.get("FIXTURE_IMITATE")
 
 
 class BadCaseError(Exception):
@@ -63,7 +68,7 @@ def load(directory):
         if name not in CASE_FILES:
             raise BadCaseError(f"unknown file: {name}")
         case[name] = read(f"{directory}/{name}")
-        if name.endswith("-contains") and not case[name].strip():
+        if name.endswith(("-contains", "needs-linux")) and not case[name].strip():
             raise BadCaseError(f"{name} is empty")
     if not case.get("expected-exit", "0").strip().isdecimal():
         raise BadCaseError("expected-exit is not a number")
@@ -101,6 +106,15 @@ def which(program, env):
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return path
     raise BadCaseError(f"not on PATH: {program}")
+
+
+def imitating_launchers():
+    from tests.support import imitation
+
+    try:
+        return imitation.launchers(IMITATED.split(","))
+    except ValueError as error:
+        raise BadCaseError(f"FIXTURE_IMITATE: {error}") from None
 
 
 def command_line(directory, case, tool, env):
@@ -173,6 +187,8 @@ def run_once(directory, case, tool, settings, shared=False):
     os.mkdir(root, 0o700)
     try:
         env = sandbox.clean_environment(root, mark) | settings
+        if IMITATED:
+            env["PATH"] = f"{imitating_launchers()}:{env['PATH']}"
         if tool != "stack":
             env["BIN"] = which(tool, env)
         files = directory
@@ -197,6 +213,7 @@ def run_once(directory, case, tool, settings, shared=False):
     return [
         *lines(case.get("description", "")),
         *(f"with {name}={value}" for name, value in settings.items()),
+        *([f"imitating {IMITATED}"] if IMITATED else []),
         *problems,
         *(quote(name, text) for name, text in output.items()),
     ]
@@ -217,6 +234,8 @@ def check_group(directory, case, group, tools):
 
 def check(directory, tools):
     case = load(directory)
+    if IMITATED and "needs-linux" in case:
+        return []
     tool = os.path.basename(os.path.dirname(directory))
     if tool.startswith("every-"):
         return check_group(directory, case, tool, tools)

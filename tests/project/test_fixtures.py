@@ -72,6 +72,7 @@ def test_runner_passes_in_silence_and_tidies_up(tool, files):
         ("echo", {"args": "a\n", "expected-stderr-contains": "a\n"}, "stderr lacks 'a'"),
         ("true", {"expected-stderr-contains": "\n"}, "is empty"),
         ("sh", {"args": f"-c\necho '{TRACEBACK}' >&2\n"}, "a traceback"),
+        ("true", {"needs-linux": "\n"}, "needs-linux is empty"),
         ("true", {"run": "not executable"}, "Permission denied"),
         ("no-such-tool", {}, "not on PATH"),
         ("every-nothing", {}, "no commands in the group"),
@@ -85,6 +86,15 @@ def test_runner_refuses(tool, files, reason):
     assert result.returncode == 1
     assert result.stderr.startswith(f"FAIL {tool}/case\n")
     assert reason in result.stderr
+
+
+def test_a_case_runs_under_the_imitation_unless_it_needs_linux():
+    case = make_case("spew", {"run": SHELL + 'head -n1 "$BIN"; exit 1'})
+    assert "/bsd-nfs/bin/python" in run_case(case, FIXTURE_IMITATE="nfs,bsd").stderr
+    assert "not 'beos'" in run_case(case, FIXTURE_IMITATE="beos").stderr
+    (case / "needs-linux").write_text("It reads /proc.\n")
+    assert outcome(run_case(case, FIXTURE_IMITATE="bsd")) == (0, "", "")
+    assert run_case(case).returncode == 1
 
 
 def test_a_shared_case_runs_for_its_whole_group_or_for_those_named():

@@ -16,11 +16,15 @@ from tests.support.sandbox import TRACEBACK
 TIMEOUT = 45
 
 
+def give_up(reason):
+    """Skip the test, or fail it in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def need(program):
     """Return the program's path. Without it, skip the test, or fail it in CI."""
     path = shutil.which(program)
     if path is None:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"{program} is not installed")
     return path
 
