@@ -1,7 +1,5 @@
 """nq: a job queue with no daemon."""
 
-import os
-
 from runutils.common import program
 from runutils.common.cli import exits
 from runutils.common.cli.options import Arguments, Option, Tool, whole_number
@@ -46,10 +44,9 @@ def open_queue(arguments: Arguments, create: bool) -> Queue:
     queue = Queue.chosen_by(arguments, create)
     if queue.is_missing or queue.has_state("order"):
         return queue
-    try:
-        attributes = os.listxattr(queue.descriptor)
-    except (AttributeError, OSError):
-        attributes = []
+    from runutils.common.system import files
+
+    attributes = files.attribute_names(queue.descriptor)
     if any(name.startswith(("user.nq.", ".nq-")) for name in attributes + queue.listing()):
         from runutils.nq.commands.upgrade import take_over
 

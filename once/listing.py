@@ -12,6 +12,7 @@ from runutils.common.cli import durations, exits, table
 from runutils.common.cli.options import Arguments
 from runutils.common.state import directories, holders, keys
 from runutils.common.streams import output
+from runutils.common.system.locks import listed_flocks
 from runutils.once.slot import JOB_SUFFIX, find_directories
 
 _SLOT_FILE = re.compile(r"([0-9a-f]{64}(?:\.[0-9]+)?)(?:\.holder)?")
@@ -37,7 +38,7 @@ def _job_of(lock: str, holder: holders.Holder) -> list[str]:
 
 
 def _held_in(directory: str) -> Iterator[Held]:
-    flocks = holders.listed_flocks()
+    flocks = listed_flocks()
     files = (entry.name for entry in os.scandir(directory) if entry.is_file(follow_symlinks=False))
     for name in sorted({match[1] for match in map(_SLOT_FILE.fullmatch, files) if match}):
         try:

@@ -9,6 +9,7 @@ from runutils.common.process.guard import GuardedChild
 from runutils.common.process.launch import Command
 from runutils.common.state import directories, holders, keys, locks
 from runutils.common.system import descriptors
+from runutils.common.system import locks as kernel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class Directory:
     """A state directory, in which each holder also locks one byte that stands for its slot.
 
     That lock keeps others out if the slot's file is deleted, and waiters if the directory is.
+    It is not taken where it would stall a ratelimit or an nq, which flock their directory.
     """
 
     def __init__(self, make: "Callable[[], str]") -> None:
@@ -33,7 +35,7 @@ class Directory:
 
     def renew(self) -> None:
         """Open the directory, after making it again if it has been removed."""
-        if self._descriptors and holders.leads_to(self.path, os.fstat(self.descriptor)):
+        if self._descriptors and kernel.leads_to(self.path, os.fstat(self.descriptor)):
             return
         self._make()
         self.descriptor = directories.open_directory(self.path)
@@ -44,7 +46,9 @@ class Directory:
         return directories.is_login_directory(parent) and not os.path.isdir(parent)
 
     def owner_of_byte(self, byte: int) -> int | None:
-        owners = (locks.owner_of_byte(descriptor, byte) for descriptor in self._descriptors)
+        if not kernel.DIRECTORIES_TAKE_BOTH_KINDS:
+            return None
+        owners = (kernel.owner_of_byte(descriptor, byte) for descriptor in self._descriptors)
         return next((pid for pid in owners if pid is not None), None)
 
 
@@ -99,7 +103,8 @@ class LockFile:
 
     def lock_in_directory(self, mode: int = fcntl.LOCK_SH) -> None:
         """A directory takes only shared locks, so `confirm` checks whether another has it too."""
-        locks.lock_byte(self.directory.descriptor, self._byte, mode)
+        if kernel.DIRECTORIES_TAKE_BOTH_KINDS:
+            kernel.lock_byte(self.directory.descriptor, self._byte, mode)
 
     def unlock(self) -> None:
         self.lock_in_directory(fcntl.LOCK_UN)

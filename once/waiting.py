@@ -20,7 +20,10 @@ def _held_by_ancestor(file: LockFile) -> bool:
         return file.old_holder in proc.ancestors(os.getpid())
     try:
         with holders.open_to_read(file.path) as opened:
-            return holders.held_by_ancestor(opened.fileno())
+            if holders.held_by_ancestor(opened.fileno()):
+                return True
+        holder = holders.find(file.path)  # Its record tells where the kernel shows no locks.
+        return bool(holder and holder.pid and holder.pid in proc.ancestors(os.getpid()))
     except OSError:
         return False
 

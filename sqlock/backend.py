@@ -1,7 +1,6 @@
 """What sqlock needs from a lock server, and the part of it that the SQL servers share."""
 
 import os
-from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from runutils.common.state import keys
@@ -81,9 +80,7 @@ class Database(Backend):
         """
         process = processes.find(pid)
         fields = [self.key, os.uname().nodename, str(process.identity if process else pid)]
-        with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-            fields += [boot.read(), os.readlink("/proc/self/ns/pid")]
-        return keys.of_fields(fields)
+        return keys.of_fields(fields + processes.scope_of_pids())
 
     def has_table(self) -> bool:
         return self.client.select(self.TABLE_COUNT) != "0"

@@ -41,10 +41,10 @@ class Caller:
         loop.restore()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # Of the caller's descriptors it keeps stderr, and the one behind `--defaults-file <(...)`.
-        kept = self._settings.defaults_file.replace("/proc/self/", "/dev/"), "/dev/fd/2"
+        kept = descriptors.named_by(self._settings.defaults_file), 2
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in filter(os.get_inheritable, descriptors.all_open()):
-            if f"/dev/fd/{descriptor}" not in kept:
+            if descriptor not in kept:
                 os.dup2(nothing, descriptor, inheritable=False)
         return Keeper(self._settings, self._switch).run(from_caller, to_caller)
 

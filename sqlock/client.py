@@ -1,8 +1,6 @@
 """Running SQL through a database's command-line client, over a pair of pipes."""
 
 import os
-import select
-import stat
 import subprocess
 import threading
 from collections.abc import Sequence
@@ -10,11 +8,10 @@ from contextlib import suppress
 
 from runutils.common.cli import exits
 from runutils.common.process import launch
-from runutils.common.system import proc, signals
+from runutils.common.system import signals, sockets
 from runutils.common.system.signals import signal
 
 _EXIT_TIMEOUT = 0.2
-_PIDFD_GETFD = 438
 
 _starting = threading.Lock()
 _open: set["Client"] = set()
@@ -98,23 +95,7 @@ class Client:
 
         An idle client does not read its socket, so we watch a copy of it.
         """
-        # A seccomp filter may answer pidfd_getfd by killing us.
-        if b"Seccomp:\t0" not in proc.read("self", "status"):
-            return
-        with suppress(OSError, ImportError, AttributeError), select.epoll() as poller:
-            import ctypes
-
-            pidfd = os.pidfd_open(self._process.pid)
-            poller.register(pidfd, select.EPOLLIN)
-            links = os.scandir(f"/proc/{self._process.pid}/fd")
-            sockets = [int(each.name) for each in links if stat.S_ISSOCK(each.stat().st_mode)]
-            for number in sockets:
-                if (copy := ctypes.CDLL(None).syscall(_PIDFD_GETFD, pidfd, number, 0)) < 0:
-                    return
-                poller.register(copy, select.EPOLLRDHUP)
-                os.close(copy)  # epoll goes on watching for as long as the client has it open.
-            if sockets:
-                poller.poll()
+        sockets.wait_for_hangup_of(self._process.pid)
 
     def close(self) -> None:
         self._stdin.close()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from runutils.common.state import directories, holders, locks, replacement
 from runutils.common.system import proc
+from runutils.common.system.locks import PIDS_ARE_HOST_WIDE
 from runutils.sqlock.backend import FAST_HEARTBEAT, Backend, Holder
 
 
@@ -149,7 +150,11 @@ def _claimant(holder: holders.Holder) -> int:
     """The sqlock that the record names, if it is the parent of the keeper, whom the kernel names.
 
     Else 0: that pid may be another namespace's, or dead, and the keeper adopted by init.
+    Where there are no namespaces the kernel names nobody, and the record's word is taken.
     """
+    if PIDS_ARE_HOST_WIDE:
+        pid = holder.text.removeprefix(f"{os.uname().nodename} (pid ").removesuffix(")")
+        return int(pid) if pid.isdecimal() else 0
     parent = proc.parent_of(holder.pid)
     return parent if holder.text.endswith(f" {parent})") else 0
 

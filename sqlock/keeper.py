@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 from runutils.common.cli import durations, exits, messages
@@ -38,24 +39,53 @@ class NoAnswer(Failure):
     """The server is silent, so the lock may well be ours still."""
 
 
-def call_within(
-    timeout: float, work: Callable[[], Answer], is_cancelled: Callable[[], bool] = lambda: False
-) -> Answer:
-    answers: list[Answer] = []
-    task = loop.Task(lambda: answers.append(work()))
-    loop.wait(lambda: task.done or is_cancelled(), timeout)
-    task.check()
-    if answers:
-        return answers[0]
-    if is_cancelled():
-        raise Cancelled
-    raise NoAnswer(f"no answer from the server in {durations.show(timeout)}")
+class Requests:
+    """Makes calls that may block for ever, one at a time, and gives each a time limit.
+
+    Its one thread starts at once, as the command may use up the limit on processes. A call that
+    is given up keeps that thread, so it must be the last.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        loop.Task(self._serve)
+
+    def _serve(self) -> None:
+        while True:
+            self._calls.get()()
+            loop.wake()
+
+    def call_within(
+        self,
+        timeout: float,
+        work: Callable[[], Answer],
+        is_cancelled: Callable[[], bool] = lambda: False,
+    ) -> Answer:
+        answers: list[Answer] = []
+        errors: list[BaseException] = []
+
+        def call() -> None:
+            try:
+                answers.append(work())
+            except BaseException as error:
+                errors.append(error)
+
+        self._calls.put(call)
+        loop.wait(lambda: answers or errors or is_cancelled(), timeout)
+        if errors:
+            raise errors[0]
+        if answers:
+            return answers[0]
+        if is_cancelled():
+            raise Cancelled
+        raise NoAnswer(f"no answer from the server in {durations.show(timeout)}")
 
 
 class Keeper:
     def __init__(self, settings: Settings, switch: DeadMansSwitch) -> None:
         self.settings, self.gate = settings, settings.gate
         self.switch = switch
+        self.requests = Requests()
         self.caller = os.getppid()
         # The command's pid and status, once they are known.
         self.pid = 0
@@ -97,7 +127,8 @@ class Keeper:
         """Call the back end before the command starts, allowing --connect-timeout and `extra`."""
         timeout = self.settings.connect_timeout + extra
         try:
-            return call_within(timeout, partial(work, *arguments), lambda: self.is_cancelled)
+            call = partial(work, *arguments)
+            return self.requests.call_within(timeout, call, lambda: self.is_cancelled)
         except (Failure, OSError) as error:
             raise self.settings.cannot("take the lock", error) from None
 
@@ -165,9 +196,9 @@ class Keeper:
         settings = self.settings
         messages.log(f"acquired {settings.key}")
         hold_until = time.monotonic() + settings.hold
+        self.hangup = loop.Task(self.backend.wait_for_hangup)
         with suppress(BrokenPipeError):
             os.write(to_caller, b"!")
-        self.hangup = loop.Task(self.backend.wait_for_hangup)
         try:
             self._send_heartbeats(until=lambda: self.command_is_over)
             self._send_heartbeat()
@@ -194,7 +225,7 @@ class Keeper:
     def _call_within_lease(self, work: Callable[[], Answer]) -> Answer:
         """Allows half the lease, which leaves a third for the grace and a sixth to spare."""
         deadline = self.confirmed_at + self.settings.lease / 2
-        return call_within(max(deadline - time.monotonic(), 0), work)
+        return self.requests.call_within(max(deadline - time.monotonic(), 0), work)
 
     def _send_heartbeat(self) -> None:
         sent_at = time.monotonic()

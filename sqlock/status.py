@@ -7,7 +7,7 @@ from runutils.common.cli import durations, exits, messages
 from runutils.common.streams import output
 from runutils.sqlock import client
 from runutils.sqlock.backend import Holder
-from runutils.sqlock.keeper import call_within
+from runutils.sqlock.keeper import Requests
 from runutils.sqlock.settings import Settings
 
 
@@ -21,7 +21,7 @@ def show(settings: Settings, as_json: bool) -> int:
         return backend.holder(), backend.last_run()
 
     try:
-        found, last_run = call_within(settings.connect_timeout, look_up)
+        found, last_run = Requests().call_within(settings.connect_timeout, look_up)
     except (exits.Failure, OSError) as error:
         raise settings.cannot("tell the status", error) from None
     finally:

@@ -11,6 +11,7 @@ from runutils.common.cli.options import STANDARD, Arguments
 from runutils.common.jobs import jobid, joblog
 from runutils.common.jobs.queuedir import JOB_OPTIONS, Queue
 from runutils.common.jobs.records import Job, Record
+from runutils.common.system import files
 
 # What release 1.1.0 noted on a job, as an extended attribute of its log or in a file beside it.
 NOTES = ("directory", "queue", "started", "rerun", "reported")
@@ -24,11 +25,10 @@ _STATUS_LINE_TIMEOUT = 1.0
 
 def read_note(descriptor: int, subject: str, path: str, directory: int | None = None) -> str:
     """An extended attribute of that open file, or else what the file at `path` holds."""
-    try:
-        return os.fsdecode(os.getxattr(descriptor, f"user.nq.{subject}"))
-    except (AttributeError, OSError):
-        if (file := joblog.open_regular(path, directory)) is None:
-            return ""
+    if (value := files.attribute(descriptor, f"user.nq.{subject}")) is not None:
+        return os.fsdecode(value)
+    if (file := joblog.open_regular(path, directory)) is None:
+        return ""
     with open(file, "rb") as note:
         return os.fsdecode(note.read(_LONGEST))
 

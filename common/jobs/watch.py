@@ -7,6 +7,7 @@ import time
 from runutils.common.cli import exits
 from runutils.common.jobs.queuedir import Queue
 from runutils.common.process import loop
+from runutils.common.system import watching
 from runutils.common.system.signals import signal
 
 # A job that ends, and a change of the controls, touch `.nq/`. A job that is lost does not, nor one
@@ -31,16 +32,12 @@ class Watch:
         loop.act_as_usual(number)
 
     def _subscribe(self, directory: int) -> None:
-        """Have Linux wake our loop for events in that directory."""
+        """Have events in that directory wake our loop, or else poll from now on."""
         if directory < 0 or directory in self._watched:
             return
         self._watched[directory] = copy = os.open(".", os.O_RDONLY, dir_fd=directory)
         self._has_event = True
-        try:
-            events = fcntl.DN_ATTRIB | self._writes * (fcntl.DN_MODIFY | fcntl.DN_CREATE)
-            fcntl.fcntl(copy, fcntl.F_SETSIG, signal.SIGCHLD)
-            fcntl.fcntl(copy, fcntl.F_NOTIFY, events | fcntl.DN_MULTISHOT)
-        except (AttributeError, OSError):
+        if not watching.signal_on_change(copy, signal.SIGCHLD, self._writes):
             self._must_poll = True
 
     def wait(self, names: list[str], timeout: float | None = POLL_CONTROLS) -> None:

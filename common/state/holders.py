@@ -3,6 +3,7 @@
 A holder of ours writes a record, FILE.holder, and keeps a POSIX record lock on that. The kernel
 drops such a lock when its owner dies, shows it to every container and NFS client, and gives the
 owner's pid as the reader's namespace numbers it. So a record counts only while it is locked.
+Only Linux gives that pid, so elsewhere we go by the one in the record.
 """
 
 import fcntl
@@ -12,13 +13,13 @@ import time
 
 from runutils.common.cli import exits
 from runutils.common.state import directories, locks
+from runutils.common.system import locks as kernel
 from runutils.common.system import proc
 
 SUFFIX = ".holder"
 # The bytes of a record that are locked by the holder, and by the guard that may outlive it.
 _HOLDER, GUARD = 0, 1
 _LONGEST_RECORD = 512
-_INITIAL_PID_NAMESPACE = "pid:[4026531836]"
 _PROBE_RETRIES, _PROBE_PAUSE = 100, 0.002
 
 
@@ -49,7 +50,7 @@ class Record:
             return
 
     def lock(self, byte: int) -> None:
-        locks.lock_byte(self.descriptor, byte, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        kernel.lock_byte(self.descriptor, byte, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def remove(self) -> None:
         directories.discard(self._path)
@@ -62,13 +63,15 @@ def find(lock: str, flocks: dict[tuple[int, int], int] | None = None) -> Holder 
     try:
         with open_to_read(lock + SUFFIX) as record:
             for byte in _HOLDER, GUARD:
-                if (pid := locks.owner_of_byte(record.fileno(), byte)) is not None:
+                if (pid := kernel.owner_of_byte(record.fileno(), byte)) is not None:
                     text = os.fsdecode(record.read(_LONGEST_RECORD))
+                    if kernel.PIDS_ARE_HOST_WIDE and byte == _HOLDER and text.strip().isdecimal():
+                        pid = int(text)
                     return Holder(pid, text, os.fstat(record.fileno()).st_mtime)
     except OSError:
         pass
     try:
-        return _unrecorded(lock, listed_flocks() if flocks is None else flocks)
+        return _unrecorded(lock, kernel.listed_flocks() if flocks is None else flocks)
     except FileNotFoundError:
         return None
 
@@ -82,31 +85,13 @@ def _unrecorded(lock: str, flocks: dict[tuple[int, int], int]) -> Holder | None:
     file = os.lstat(lock)
     if (pid := flocks.get((file.st_dev, file.st_ino))) is not None:
         # The process that took it may have died since, and its pid be a stranger's.
-        return Holder(pid if holds(pid, file) else 0)
+        return Holder(pid if kernel.holds(pid, file) else 0)
     # The list leaves out processes that a container cannot see, and misnames btrfs's devices.
-    is_unsure = _is_in_container() or any(inode == file.st_ino for _, inode in flocks)
+    is_unsure = not kernel.lists_every_flock() or any(inode == file.st_ino for _, inode in flocks)
     with open_to_read(lock) as opened:
         # NFS and the BSDs show a flock as a POSIX lock.
-        is_shown = locks.owner_of_byte(opened.fileno(), 0) is not None
+        is_shown = kernel.owner_of_byte(opened.fileno(), 0) is not None
         return Holder(0) if is_shown or (is_unsure and not _probe(opened.fileno())) else None
-
-
-def listed_flocks() -> dict[tuple[int, int], int]:
-    """Linux's list of flocks: for each device and inode, the pid that took the lock."""
-
-    flocks = {}
-    for row in map(bytes.split, proc.read(".", "locks").splitlines()):
-        if row[1] == b"FLOCK" and row[5].count(b":") == 2:
-            major, minor, inode = row[5].split(b":")
-            flocks[os.makedev(int(major, 16), int(minor, 16)), int(inode)] = int(row[4])
-    return flocks
-
-
-def _is_in_container() -> bool:
-    try:
-        return os.readlink("/proc/self/ns/pid") != _INITIAL_PID_NAMESPACE
-    except OSError:
-        return True
 
 
 def _probe(descriptor: int) -> bool:
@@ -128,24 +113,6 @@ def try_lock(descriptor: int) -> bool:
 
 
 def held_by_ancestor(descriptor: int) -> bool:
-    """Whether we or an ancestor hold this file's lock, so that waiting would deadlock."""
+    """Whether Linux shows that we or an ancestor hold this file's lock, so a wait would deadlock."""
     file = os.fstat(descriptor)
-    return holds(os.getpid(), file) or any(holds(pid, file) for pid in proc.visible_ancestors())
-
-
-def holds(pid: int, file: os.stat_result) -> bool:
-    """Whether that process has the file open and flocked. Only Linux shows that."""
-
-    try:
-        numbers = os.listdir(f"/proc/{pid}/fdinfo")
-    except OSError:
-        return False
-    locked = (each for each in numbers if b"FLOCK" in proc.read(pid, f"fdinfo/{each}"))
-    return any(leads_to(f"/proc/{pid}/fd/{number}", file) for number in locked)
-
-
-def leads_to(path: str, file: os.stat_result) -> bool:
-    try:
-        return os.path.samestat(os.stat(path), file)
-    except OSError:
-        return False
+    return any(kernel.holds(pid, file) for pid in (os.getpid(), *proc.visible_ancestors()))

@@ -1,8 +1,7 @@
-"""flock(2) locks on files, the kind that flock(1) takes too, and POSIX locks on one byte."""
+"""flock(2) locks on files, the kind that flock(1) takes too."""
 
 import fcntl
 import os
-import sys
 
 from runutils.common.process import loop
 
@@ -80,31 +79,6 @@ def release(descriptor: int) -> None:
     """Unlock and close. Closing is not enough, as a daemon may have inherited the descriptor."""
     unlock(descriptor)
     os.close(descriptor)
-
-
-def lock_byte(descriptor: int, byte: int, mode: int) -> None:
-    """Set or clear a POSIX lock if we can. Closing any descriptor of the file clears it too."""
-    try:
-        fcntl.lockf(descriptor, mode, 1, byte)
-    except (OSError, ValueError):
-        return
-
-
-def owner_of_byte(descriptor: int, byte: int) -> int | None:
-    """Another process that has a POSIX lock there: its pid, 0 if that is unknown, or None."""
-    try:
-        if sys.platform != "linux" or sys.maxsize < 2**32:
-            os.lseek(descriptor, byte, os.SEEK_SET)
-            os.lockf(descriptor, os.F_TEST, 1)
-            return None
-        # struct flock is type and whence, start, length, pid. once cannot afford to import struct.
-        query = bytearray(32)
-        shorts, ints, longs = (memoryview(query).cast(size) for size in ("h", "i", "q"))
-        shorts[0], longs[1], longs[2] = fcntl.F_WRLCK, byte, 1
-        query[:] = fcntl.fcntl(descriptor, fcntl.F_GETLK, bytes(query))
-    except OSError as error:
-        return 0 if isinstance(error, (PermissionError, BlockingIOError)) else None
-    return None if shorts[0] == fcntl.F_UNLCK else max(int(ints[6]), 0)
 
 
 def is_at(descriptor: int, path: str) -> bool:

@@ -28,6 +28,29 @@ def was_closed(stream: int) -> bool:
     return stream in _closed_streams
 
 
+def named_by(path: str) -> int | None:
+    """The descriptor that a path stands for, if it is one such as a shell gives for `<(...)`."""
+    directory, _, number = path.rpartition("/")
+    return int(number) if directory in ("/dev/fd", "/proc/self/fd") and number.isdecimal() else None
+
+
+def path_of(descriptor: int) -> str | None:
+    """A path that still leads to that open file. POSIX has no way: None."""
+    try:
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        return path if os.path.samestat(os.fstat(descriptor), os.stat(path)) else None
+    except OSError:
+        return None
+
+
+def reopen(descriptor: int) -> int | None:
+    """Open that file anew for reading, with an offset of its own. POSIX has no way: None."""
+    try:
+        return os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+    except OSError:
+        return None
+
+
 def in_ancestors(descriptor: int) -> list[str]:
     return [proc.descriptor_path(pid, descriptor) for pid in proc.visible_ancestors()]
 

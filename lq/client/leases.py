@@ -13,7 +13,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from runutils.common.cli import messages
+from runutils.common.cli import exits, messages
 from runutils.common.process import loop
 from runutils.lq.client.connection import ANSWER_TIMEOUT, Reply, Unreachable, counts_of, unfinished
 from runutils.lq.client.settings import Settings
@@ -63,7 +63,6 @@ class Leases:
         # Every line that we have leased and whose result the server has yet to confirm.
         self._held: list[Lease] = []
         self._outcomes: SimpleQueue[tuple[Lease, Outcome]] = SimpleQueue()
-        self._settlers = 0
         self._has_room = loop.Semaphore()
         self._wants_more = True
         self._wait = 0.0
@@ -73,6 +72,9 @@ class Leases:
         self._has_reported_outage = False
         self._fetcher = loop.Task(self._fetch_while_wanted)
         self._tasks = [self._fetcher, loop.Task(self._renew_for_ever)]
+        # One starts now, as the commands may use up the limit on processes.
+        self._tasks.append(loop.Task(self._settle_for_ever))
+        self._settlers = 1
 
     @property
     def has_events(self) -> bool:
@@ -93,8 +95,9 @@ class Leases:
         lease.is_renewed = False
         self._outcomes.put((lease, outcome))
         if self._settlers < min(self._settings.jobs, MOST_SETTLING_AT_ONCE):
-            self._settlers += 1
-            self._tasks.append(loop.Task(self._settle_for_ever))
+            with suppress(exits.Failure):
+                self._tasks.append(loop.Task(self._settle_for_ever))
+                self._settlers += 1
 
     def stop_fetching(self) -> None:
         self._wants_more = False

@@ -33,6 +33,7 @@ SAME_SIGNAL = 0.05
 # The server keeps a KiB of stderr. Given more, it knows to cut at the start of a character.
 ERROR_BYTES = 1025
 _LAST_COUNTS_TIMEOUT = 1.0
+_FULL_PAUSE = 1.0
 
 
 def run_work(arguments: Arguments) -> int:
@@ -145,6 +146,12 @@ class Worker:
                 self._start(pending[0])
             except launch.CannotStart as failure:
                 self._leases.settle(pending[0], self._outcome_of_failed_start(pending[0], failure))
+            except exits.Failure:
+                if not self._running:
+                    raise
+                # No process or thread can be had now. The line waits, and the others go on.
+                loop.wait(lambda: self._stop_signal or self._finished(), _FULL_PAUSE)
+                return
             pending.popleft()
 
     def _start(self, lease: Lease) -> None:

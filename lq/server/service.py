@@ -1,15 +1,12 @@
 """The state that all connections share, and its health and metrics."""
 
 import asyncio
-import resource
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from urllib.parse import quote_from_bytes
 
 from runutils.common.cli.prometheus import family
-from runutils.common.system import descriptors
+from runutils.common.system import descriptors, processes
 from runutils.lq.server.budget import Budget
 from runutils.lq.server.http import HttpError
 from runutils.lq.server.replies import Reply
@@ -64,8 +61,7 @@ class Service:
             *family("lq_memory_bytes", "Estimated memory of the queues.", [({}, used)]),
             *family("lq_memory_limit_bytes", "The value of --max-memory.", [({}, limit)]),
         ]
-        with suppress(OSError):  # Only Linux has this; POSIX knows only the peak.
-            size = int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
+        if size := processes.resident_memory():
             lines += family("process_resident_memory_bytes", "Resident memory.", [({}, size)])
         return Reply([*map(str.encode, lines)], type="text/plain; version=0.0.4; charset=utf-8")
 

@@ -1,6 +1,8 @@
 """nq -k: cancelling jobs, without ever signalling a process that has reused a job's pid."""
 
 import os
+from contextlib import suppress
+from functools import cache
 
 from runutils.common.cli import exits
 from runutils.common.cli.options import Arguments
@@ -10,12 +12,14 @@ from runutils.common.jobs.queuedir import Queue
 from runutils.common.jobs.records import Job, Record
 from runutils.common.process import loop
 from runutils.common.process.tree import Tree
-from runutils.common.state import holders
-from runutils.common.system import proc, processes, signals
+from runutils.common.system import locks, proc, processes, signals
 from runutils.common.system.signals import signal
 from runutils.nq.commands.wait import unfinished
 
 GRACE = 5.0
+# How far ps may be from the record on when a process started, in seconds. It knows only whole ones.
+_START_TOLERANCE = 2.0
+_start_times = cache(processes.start_times)
 
 
 def run(queue: Queue, arguments: Arguments) -> int:
@@ -55,8 +59,11 @@ def _note_cancelled(record: Record, named: list[Record | Job]) -> list[Job]:
 def _send(pids: dict[int, Job], number: int) -> None:
     for pid in pids:
         # A job of C nq that is still waiting leads no group.
-        process = processes.find(pid)
-        signals.send(pid if process and process.group != pid else -pid, number)
+        target = -pid
+        with suppress(OSError):
+            if os.getpgid(pid) != pid:
+                target = pid
+        signals.send(target, number)
 
 
 def _wait_for_all(jobs: list[Job], chosen: list[Record]) -> int:
@@ -80,8 +87,24 @@ def _pid_of(job: Job) -> int:
         return 0
     file, is_locked = os.fstat(log), joblog.is_locked(log)
     os.close(log)
-    if not is_locked or not proc.is_mounted() or holders.holds(job.pid, file):
-        return job.pid * is_locked
+    if not is_locked:
+        return 0
+    is_ours = _has_log(job.pid, file) if proc.is_mounted() else _matches_in_ps(job)
+    return job.pid if is_ours else 0
+
+
+def _has_log(pid: int, log: os.stat_result) -> bool:
+    if locks.writes_to(pid, log):
+        return True
     # The job may have closed the log, or exited; then its parent or a child holds the lock.
-    relatives = [proc.parent_of(job.pid), *processes.in_session(job.pid)]
-    return job.pid * any(holders.holds(relative, file) for relative in relatives)
+    relatives = [proc.parent_of(pid), *processes.in_session(pid)]
+    return any(locks.writes_to(relative, log) for relative in relatives)
+
+
+def _matches_in_ps(job: Job) -> bool:
+    """Whether the process started when the job's did, or one of its session has the job's id."""
+    forked = (job.started if job.record.is_list else job.queued) / 1000
+    if (started := _start_times().get(job.pid)) and abs(started - forked) <= _START_TOLERANCE:
+        return True
+    members = processes.in_session(job.pid)
+    return any(processes.shows_variable(member, "NQJOBID", job.id) for member in members)

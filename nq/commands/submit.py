@@ -12,6 +12,9 @@ from runutils.nq.running import environments, single
 from runutils.nq.running.schedule import MOST_JOBS
 from runutils.nq.running.submission import PREVIOUS, Submission
 
+# Each job that a loop queues may get a copy of what the loop has yet to read.
+_LONGEST_COPY = 1024 * 1024
+
 
 def limit_of(arguments: Arguments) -> int:
     return arguments.get("--jobs", whole_number(1, MOST_JOBS), 1)
@@ -51,18 +54,46 @@ def _describe_stdin() -> dict[str, str]:
     if os.isatty(0) or descriptors.was_closed(0) or os.path.samestat(status, os.stat(os.devnull)):
         return {}
     try:
-        path = os.readlink("/proc/self/fd/0")
-        if not stat.S_ISFIFO(status.st_mode) and os.path.samestat(status, os.stat(path)):
+        if not stat.S_ISFIFO(status.st_mode) and (path := descriptors.path_of(0)):
             return {"stdin": path, "offset": str(os.lseek(0, 0, os.SEEK_CUR))}
     except OSError:
         pass
     return {"stdin": ""}
 
 
+def _stop_sharing_stdin() -> None:
+    """A file that has been read from may be a loop's, which would lose its place to the job."""
+    if not stat.S_ISREG(os.fstat(0).st_mode) or not (offset := os.lseek(0, 0, os.SEEK_CUR)):
+        return
+    if (own := descriptors.reopen(0)) is not None:
+        os.lseek(own, offset, os.SEEK_SET)
+    elif (own := _copy_of_stdin(offset)) is None:
+        messages.say("the job cannot read stdin, a file that is being read already; use -n or <")
+        own = os.open(os.devnull, os.O_WRONLY)  # Reading fails, instead of seeming empty.
+    os.dup2(own, 0)
+    os.close(own)
+
+
+def _copy_of_stdin(offset: int) -> int | None:
+    """A file with the rest of stdin, or None if that is too long or cannot be stored."""
+    import tempfile
+
+    if (size := max(os.fstat(0).st_size - offset, 0)) > _LONGEST_COPY:
+        return None
+    try:
+        with tempfile.TemporaryFile() as copy:
+            copy.write(os.pread(0, size, offset))
+            copy.seek(0)
+            return os.dup(copy.fileno())
+    except OSError:
+        return None
+
+
 def submit(arguments: Arguments, queue: Queue) -> str:
     submission = submission_of(arguments, queue)
     if not arguments.has("--no-stdin"):
         submission.settings |= _describe_stdin()
+        _stop_sharing_stdin()
     job_id = single.submit(submission, [])
     messages.log(f"queued {job_id} in {queue.path}")
     if not arguments.has("--quiet"):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from runutils.common.jobs import foreign, jobid, joblog, records
 from runutils.common.jobs.foreign import ForeignRecord
 from runutils.common.jobs.queuedir import Queue
+from runutils.common.system import files
 from runutils.nq.running.schedule import Schedule
 
 _QUEUE_NOTES = ("last", "finished", "slots", "urgent", "paused", "jobs")
@@ -33,8 +34,8 @@ def take_over(queue: Queue) -> None:
                 os.close(queue.create_state(last, records.encode(fields)))
         schedule.save()
         for name in _QUEUE_NOTES:
-            with suppress(AttributeError, OSError):
-                os.removexattr(here, f"user.nq.{name}")
+            with suppress(OSError):
+                files.set_attribute(here, f"user.nq.{name}", None)
             with suppress(OSError):
                 os.unlink(f".nq-{name}", dir_fd=here)
 

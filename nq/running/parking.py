@@ -10,7 +10,7 @@ import sys
 
 from runutils.common.cli.options import ROOT
 from runutils.common.process import launch
-from runutils.common.system import descriptors
+from runutils.common.system import descriptors, proc
 
 # The first word of what is passed on. A release that passes something else must change it.
 FORMAT = "format-3"
@@ -22,13 +22,19 @@ WAKE_SCRIPT = (
 _OPTIONS = ["flock", "--no-fork", "--shared"]
 
 
-def find_flock() -> str:
-    """The path of a flock(1) that can park, or "". BusyBox's would say no only once exec'd."""
-    quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
+def find_flock(locked: int) -> str:
+    """The path of a flock(1) that can park, or "". BusyBox's would say no only once exec'd.
+
+    It must see the lock that we hold on the open file `locked`, or it would never wait.
+    """
+    if not proc.is_mounted():
+        return ""  # Only with /proc does opening /dev/fd/N give an open file of its own.
+    actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, locked, 0)]
+    actions += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
     try:
         path = launch.find("flock")
-        trial = [*_OPTIONS, "--nonblock", os.devnull, "/bin/sh", "-c", "exit 42"]
-        status = os.waitpid(os.posix_spawn(path, trial, os.environ, file_actions=quiet), 0)[1]
+        trial = [*_OPTIONS, "--nonblock", "--conflict-exit-code=42", "/dev/fd/0", "true"]
+        status = os.waitpid(os.posix_spawn(path, trial, os.environ, file_actions=actions), 0)[1]
     except (launch.CannotStart, OSError):
         return ""
     return path if os.waitstatus_to_exitcode(status) == 42 else ""

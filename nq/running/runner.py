@@ -14,6 +14,7 @@ from runutils.common.cli import exits
 from runutils.common.jobs import jobid, joblog, records
 from runutils.common.jobs.queuedir import STATE
 from runutils.common.jobs.watch import POLL_CONTROLS, POLL_LOCKS, Watch
+from runutils.common.process import loop
 from runutils.common.process.launch import CannotStart, Command, Launch
 from runutils.common.system import descriptors, processes, signals
 from runutils.common.system.signals import signal
@@ -46,7 +47,10 @@ class Line:
     """A job that has a slot. It may still have to wait for a process."""
 
     launch: Launch
+    leader: processes.Leader
     pid = 0
+    # Once its leader has ended: when to look at its session again.
+    look_at = 0.0
 
     def __init__(self, job_id: str, command: Command, log: int) -> None:
         self.id, self.number = job_id, jobid.split(job_id)[1]
@@ -197,17 +201,22 @@ class Runner(Watch):
         except exits.Failure:
             self._recheck = POLL_LOCKS  # No process can be had now, and the line keeps its turn.
         else:
+            line.leader = processes.Leader(line.pid)
             records.append(self._submission.file, records.event("pid", line.number, line.pid))
 
     def _finish_if_over(self, line: Line) -> None:
-        # Reaping it only at the end keeps its pid from being reused while `nq -k` may signal it.
-        if not line.pid or not os.waitid(os.P_PID, line.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+        if not line.pid or not line.leader.has_ended():
+            return
+        # Nothing tells us when a process leaves a session. A look may run ps, whose end wakes us.
+        if (pause := line.look_at - time.monotonic()) > 0:
+            self._recheck = loop.sooner(self._recheck, pause)
             return
         if processes.in_session(line.pid, line.since):
-            # Nothing tells us when a process leaves a session.
-            self._recheck = min(max((time.time() - line.since) / 4, 0.005), self._recheck or 1.0)
+            pause = min(max((time.time() - line.since) / 4, 0.005), 1.0)
+            line.look_at = time.monotonic() + pause
+            self._recheck = loop.sooner(self._recheck, pause)
             return
-        returncode = os.waitstatus_to_exitcode(os.waitpid(line.pid, 0)[1])
+        returncode = line.leader.reap()
         try:
             line.launch.close(returncode)
         except CannotStart as failure:

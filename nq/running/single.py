@@ -10,7 +10,6 @@
 """
 
 import os
-import stat
 
 from runutils.common.cli import exits
 from runutils.common.jobs import jobid, joblog, records
@@ -58,7 +57,10 @@ def _fork_job(submission: Submission, row: list[tuple[str, str]], reply: int) ->
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.close(log)
-        _choose_stdin("stdin" in submission.settings)
+        if "stdin" not in submission.settings:
+            nothing = os.open(os.devnull, os.O_RDONLY)
+            os.dup2(nothing, 0)
+            os.close(nothing)
         reader, report = os.pipe()
         if (pid := os.fork()) == 0:
             os.close(reader)
@@ -83,22 +85,6 @@ def _fork_job(submission: Submission, row: list[tuple[str, str]], reply: int) ->
     return execute(submission)
 
 
-def _choose_stdin(is_wanted: bool) -> None:
-    if not is_wanted:
-        own = os.open(os.devnull, os.O_RDONLY)
-    elif stat.S_ISREG(os.fstat(0).st_mode) and (offset := os.lseek(0, 0, os.SEEK_CUR)):
-        # A loop is reading this file, and would lose its place if the job shared it.
-        try:
-            own = os.open("/proc/self/fd/0", os.O_RDONLY)
-        except OSError:
-            return  # Only Linux can open it anew.
-        os.lseek(own, offset, os.SEEK_SET)
-    else:
-        return
-    os.dup2(own, 0)
-    os.close(own)
-
-
 def _try_to_start(submission: Submission, order: Schedule) -> Obstacle | None:
     """Under the queue's lock: count the job as running, or else return what is in its way."""
     if not (obstacle := submission.obstacle(order)):
@@ -117,7 +103,7 @@ def wait_for_turn(submission: Submission, report: int | None = None) -> None:
         lock = queue.open(obstacle.lock) if queue.is_locked(obstacle.lock) else None
         left = loop.remaining(brief_until)
         if flock is None and (lock or not left):
-            flock = parking.find_flock()
+            flock = parking.find_flock(submission.file)
             if report:
                 _send(report, f" {flock}")  # The supervisor parks too.
                 os.close(report)
@@ -159,13 +145,13 @@ def _become_supervisor(queue: Queue, pid: int, report: int) -> int:
 
 def supervise(queue: Queue, job_id: str, pid: int) -> int:
     """Wait for the job and the rest of its session, and record how it ended."""
-    # Reaping the job only at the end keeps its pid from being reused while `nq -k` may signal it.
-    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    job = processes.Leader(pid)
+    job.has_ended(waits=True)
     pause = _FIRST_INTERVAL
     while members := processes.in_session(pid, jobid.milliseconds(job_id) / 1000):
         processes.wait_for_exit(members[0], pause)
         pause = min(pause * 2, _LONGEST_INTERVAL)
-    returncode = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    returncode = job.reap()
     file = queue.open_state(job_id, os.O_RDWR | os.O_APPEND)
     submission = Submission(queue, job_id, file or -1)
     if file and os.fstat(file).st_uid == os.geteuid():
