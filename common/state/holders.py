@@ -113,6 +113,6 @@ def try_lock(descriptor: int) -> bool:
 
 
 def held_by_ancestor(descriptor: int) -> bool:
-    """Whether Linux shows that we or an ancestor hold this file's lock, so a wait would deadlock."""
+    """Whether Linux shows that we or an ancestor hold this file's lock: waiting would deadlock."""
     file = os.fstat(descriptor)
     return any(kernel.holds(pid, file) for pid in (os.getpid(), *proc.visible_ancestors()))
