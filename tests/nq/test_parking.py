@@ -113,7 +113,7 @@ def test_a_flock_that_cannot_park_loses_no_job(first_job):
 
 
 def test_a_job_that_another_release_parked_is_lost_and_can_be_rerun():
-    wake = shlex.join([sys.executable, "-I", "-S", "-c", WAKE_SCRIPT, ROOT])
+    wake = shlex.join([sys.executable, "-I", "-S", "-c", WAKE_SCRIPT, os.path.dirname(ROOT)])
     Path(job := ",00000000001.1").write_text("exec nq touch ran")
     sh(f"exec >>{job} 2>&1; {wake} role=job -- touch ran & exec {wake} role=supervisor --")
     assert "nq was upgraded while this job waited" in Path(job).read_text()
