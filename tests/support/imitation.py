@@ -5,7 +5,7 @@
   full   no thread can start while the working directory has a file named `full`
 
 They can be combined. This shows that a tool does without those features, and no more: the kernel
-is still Linux, and other programs, such as ps and flock, are the real ones.
+is still Linux, and other programs, such as ps, are the real ones. Only flock(1) is replaced.
 
 `launchers` makes a small virtual environment, whose .pth file adds the real one's packages and
 calls `begin`. So the environment variables stay as they were, and only our tools are affected.
@@ -33,6 +33,15 @@ MISSING_FROM_BSD = [
     (_signal, ["pidfd_send_signal", "sigtimedwait", "sigwaitinfo"]),
     (_socket, ["AF_NETLINK", "SO_PEERCRED"]),
 ]
+# The real flock(1) would not see the locks of nfs. This one knows only `flock FILE COMMAND...`.
+FLOCK = """import fcntl, os, sys
+if sys.argv[1].startswith("-"):
+    sys.exit("flock: the imitation has no options")
+file = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT, 0o666)
+fcntl.flock(file, fcntl.LOCK_EX)
+os.set_inheritable(file, True)
+sys.exit(os.spawnvp(os.P_WAIT, sys.argv[2], sys.argv[2:]))
+"""
 _has_begun = False
 
 
@@ -97,7 +106,8 @@ def become_bsd():
         intercept(module, ["open"], hide_proc)
     intercept(os, ["access", "listdir", "lstat", "readlink", "scandir", "stat", "utime"], hide_proc)
     intercept(os, ["chmod", "chown", "fchmod", "fchown", "utime"], refuse_pipes)
-    intercept(select, ["poll"], BsdPoll)
+    make_poll = select.poll
+    select.poll = staticmethod(lambda: BsdPoll(make_poll))  # selectors stores it in a class.
 
 
 def lock_as_nfs(flock, file, operation):
@@ -191,6 +201,9 @@ def _build(systems, environment, home):
             body = (real / "bin" / name).read_text().partition("\n")[2]
             (draft / "tools" / name).write_text(f"#!{home}/bin/python\n{body}")
             (draft / "tools" / name).chmod(0o755)
+    if "nfs" in systems:
+        (draft / "tools/flock").write_text(f"#!{home}/bin/python\n{FLOCK}")
+        (draft / "tools/flock").chmod(0o755)
     try:
         draft.rename(home)
     except OSError:
