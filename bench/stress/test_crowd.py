@@ -1,5 +1,6 @@
-"""500 wrappers at once."""
+"""500 wrappers at once, and 1,000 waiting jobs: more processes than many accounts may have."""
 
+import fcntl
 import os
 import time
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.helpers import blocks, digest, run, seq, sh, times_run
+from tests.support.nq_jobs import states
 
 CROWD = 500
 
@@ -43,6 +45,17 @@ def test_one_queue():
     runs = Path("runs").read_text().split()
     assert runs == sorted(runs)
     assert len(runs) == 2 * CROWD
+
+
+def test_a_thousand_waiting_jobs_drain_in_order():
+    submit = """seq 1000 | xargs -P4 -n1 nq sh -c 'echo "$NQJOBID" >>order'"""
+    with open(",00000000001.1", "w") as first:
+        fcntl.flock(first, fcntl.LOCK_EX)
+        result = sh(submit, timeout=250)
+        assert (result.returncode, result.stderr) == (0, "")
+        assert states() == ["queued"] * 1001
+    assert run("nq", "-w", timeout=250).returncode == 0
+    assert Path("order").read_text().split() == sorted(result.stdout.split())
 
 
 def test_one_cache_key():

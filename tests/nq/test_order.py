@@ -19,7 +19,7 @@ ALONE = 'mkdir busy || : >overlap; echo "$NQJOBID" >>order; rmdir busy'
 
 def submit_many(count, submitters, script):
     line = 'seq "$1" | xargs -P "$2" -n1 nq sh -c "$3"'
-    result = sh(line, str(count), str(submitters), script, timeout=500)
+    result = sh(line, str(count), str(submitters), script)
     assert (result.returncode, result.stderr) == (0, "")
     assert len(set(result.stdout.split())) == count
     return sorted(result.stdout.split())
@@ -33,13 +33,12 @@ def test_a_burst_on_an_empty_queue_is_exclusive_and_in_order(burst):
     assert not os.path.exists("overlap")
 
 
-@pytest.mark.timeout(1000)
-def test_a_thousand_waiting_jobs_drain_in_order():
+def test_fifty_waiting_jobs_drain_in_order():
     with open(",00000000001.1", "w") as first:
         fcntl.flock(first, fcntl.LOCK_EX)
-        jobs = submit_many(1000, 4, 'echo "$NQJOBID" >>order')
-        assert states() == ["queued"] * 1001
-    nq("-w", timeout=500)
+        jobs = submit_many(50, 4, 'echo "$NQJOBID" >>order')
+        assert states() == ["queued"] * 51
+    nq("-w")
     assert Path("order").read_text().split() == jobs
 
 

@@ -107,7 +107,7 @@ def test_once_keeps_flock_and_filelock_out(hold):
     assert run(*flock).returncode == 0
 
 
-@pytest.mark.parametrize(("contenders", "jobs"), [(200, 1), (40, 3)])
+@pytest.mark.parametrize(("contenders", "jobs"), [(40, 1), (40, 3)])
 def test_contenders_all_run_and_never_overlap(contenders, jobs):
     job = ("-j", str(jobs), "sh", "-c", "echo 1 >>log; sleep 0.005; echo -1 >>log")
     assert outcome(sh(f'seq {contenders} | xargs -P0 -n1 "$@"', *ONCE, *job)) == (0, "", "")
