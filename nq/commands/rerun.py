@@ -17,6 +17,7 @@ from runutils.nq.running import environments, single
 from runutils.nq.running.submission import Submission
 
 _KEPT = "directory umask stdin offset jobs remove-log if-all-ok marker columns"
+_FAILED_WAKE = b"ModuleNotFoundError: No module named 'nq'\n"
 
 
 def run(queue: Queue, arguments: Arguments) -> int:
@@ -56,7 +57,27 @@ def _chosen(history: History, states: set[str], only_failed: bool) -> list[Job]:
         for name, record in history.records.items():
             if record.is_cut_short:
                 messages.say(f"only {len(record.jobs)} lines of a list were queued: '{name}'")
-    return [job for job in jobs if not states or ("rerun" if job.rerun else job.state) in states]
+    chosen = []
+    for job in jobs:
+        if states and ("rerun" if job.rerun else job.state) not in states:
+            continue
+        if _ran_unsupervised(history.queue, job):
+            messages.say(f"this job ran during an upgrade; name it to run it again: '{job.id}'")
+        else:
+            chosen.append(job)
+    return chosen
+
+
+def _ran_unsupervised(queue: Queue, job: Job) -> bool:
+    """Whether the job is lost only because its supervisor, parked by 2.0.0, could not wake.
+
+    The first job that waits is not parked, so it runs all the same. Only its log tells.
+    """
+    if job.state != "lost" or not job.started or (log := queue.open(job.id)) is None:
+        return False
+    with open(log, "rb") as file:
+        pieces = iter(lambda: file.readline(1 << 20), b"")
+        return any(piece.endswith(_FAILED_WAKE) for piece in pieces)
 
 
 class Rerun:

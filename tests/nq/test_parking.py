@@ -121,3 +121,18 @@ def test_a_job_that_another_release_parked_is_lost_and_can_be_rerun():
     run("nq", "--rerun", "--failed")
     nq("-w", "--status")
     assert os.path.exists("ran")
+
+
+@pytest.mark.parametrize("selection", [["--failed"], ["--state", "lost"]], ids=str)
+def test_a_job_that_ran_while_its_supervisor_failed_to_wake_runs_again_only_by_name(selection):
+    """The supervisor leaves what one of 2.0.0 would: a traceback in the log, and no status."""
+    old_wake = shlex.join([sys.executable, "-I", "-S", "-c", "from nq.park import wake"])
+    job = nq("sh", "-c", f"echo >>runs; [ -e second ] || {{ {old_wake}; kill -KILL $PPID; }}")
+    run("nq", "-w")
+    assert states() == ["lost"]
+    Path("second").touch()
+
+    assert "ran during an upgrade" in run("nq", "--rerun", *selection).stderr
+    assert states() == ["lost"]
+    nq("-w", "--status", nq("--rerun", job))
+    assert Path("runs").read_text() == "\n\n"
