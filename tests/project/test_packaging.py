@@ -1,8 +1,10 @@
-"""Install with real pipx, from a copy of the working tree, and run what it installed."""
+"""Install with real pipx and pip, from a copy of the working tree, and run what it installed."""
 
 import json
 import os
+import shlex
 import shutil
+import sys
 import tomllib
 import zipfile
 from pathlib import Path
@@ -11,7 +13,9 @@ import pytest
 from filelock import FileLock
 
 from runutils.common import __version__, suite
-from tests.support.helpers import assert_complaint, need, run
+from tests.support import broken_transfer, imitation
+from tests.support.gvisor import in_gvisor
+from tests.support.helpers import assert_complaint, digest, need, run, sh
 from tests.support.lq_redis import RedisServer
 from tests.support.lq_server import Server
 
@@ -140,6 +144,33 @@ def one_by_one(made_once, source):
     return Pipx(made_once("one-by-one", install))
 
 
+@pytest.fixture(scope="session")
+def by_pipx(made_once, wheel_of):
+    """The suite, from a wheel that was built from the sdist."""
+    wheel = wheel_of("suite")
+    return Pipx(made_once("by-pipx", lambda home: Pipx(home).install(wheel)))
+
+
+@pytest.fixture(scope="session")
+def by_pip(made_once, wheel_of):
+    """A project's environment: the suite, beside strangers that have the names of two tools."""
+    packages = ["watchdog==6.0.0", "retry==0.9.2", wheel_of("suite")]
+
+    def install(environment):
+        succeed(sys.executable, "-m", "venv", environment)
+        succeed(environment / "bin/python", "-m", "pip", "install", *packages)
+
+    return made_once("by-pip", install)
+
+
+@pytest.fixture(params=["pipx", "pip"])
+def environment(request, by_pipx, by_pip):
+    """The virtual environment that holds the suite. Its tools are the only ones on PATH."""
+    scripts = by_pipx.bin if request.param == "pipx" else by_pip / "bin"
+    os.environ["PATH"] = f"{scripts}:{os.path.dirname(need('curl'))}:{os.defpath}"
+    return (scripts / "spew").resolve().parents[1]
+
+
 def test_the_suite_lists_every_tools_scripts():
     each_tools = {name: entry for tool in TOOLS for name, entry in scripts_of(ROOT / tool).items()}
     assert scripts_of(ROOT) == each_tools
@@ -156,11 +187,41 @@ def test_tools_installed_one_by_one_stack(one_by_one):
     one_by_one.check_stack()
 
 
-def test_a_users_own_common_does_not_shadow_ours(one_by_one, tmp_path):
-    (tmp_path / "common").mkdir()
-    (tmp_path / "common" / "__init__.py").write_text("raise SystemExit('the wrong common')\n")
-    output = one_by_one.run("spew", "printenv", "PYTHONPATH", PYTHONPATH=str(tmp_path))
-    assert output == f"{tmp_path}\n"
+def test_a_projects_own_packages_do_not_shadow_ours(by_pip, tmp_path):
+    for name in "common", *TOOLS:
+        Path(name).mkdir()
+        Path(name, "__init__.py").write_text(f"raise SystemExit('the wrong {name}')\n")
+    os.environ.update(PYTHONPATH=str(tmp_path), PATH=f"{by_pip / 'bin'}:{os.defpath}")
+    assert " -E" not in (by_pip / "bin/spew").read_text(), "Python would ignore PYTHONPATH"
+    for script in suite.COMMANDS:
+        assert json.loads(succeed(script, "--version"))["Version"] == __version__
+    assert succeed("spew", "watchdog", "retry", "printenv", "PYTHONPATH") == f"{tmp_path}\n"
+
+
+def test_the_strangers_in_a_projects_environment_still_import(by_pip):
+    succeed(by_pip / "bin/python", "-c", "import watchdog.observers; from retry import retry")
+
+
+@pytest.mark.parametrize(("fuse", "program"), [("1", "spew"), ("0", "retry")])
+def test_an_installers_launchers_fuse(environment, fuse, program):
+    """A fused retry is a fork of spew, and so has spew's command line."""
+    look = ["sh", "-c", "tr '\\0' '\\n' </proc/$PPID/cmdline"]
+    words = succeed("spew", "retry", *look, env={"RUNUTILS_FUSE": fuse}).splitlines()
+    assert [os.path.basename(word) for word in words if word.startswith("/")][1] == program
+
+
+@pytest.mark.parametrize("system", ["native", "imitated", "gvisor"])
+def test_the_installed_stack_prints_the_whole_page_after_a_broken_transfer(environment, system):
+    if system == "imitated":
+        launchers = imitation.launchers(["bsd", "nfs"], environment)
+        os.environ["PATH"] = f"{launchers}:{os.environ['PATH']}"
+    server = shlex.join([sys.executable, "-I", broken_transfer.__file__])
+    script = f"{server} spew memoize retry prefix -- curl -fsS"
+    result = (in_gvisor if system == "gvisor" else sh)(script, env={"no_proxy": "127.0.0.1"})
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count('"GET / ') == 2
+    page = "".join(line.partition("\t")[2] for line in result.stdout.splitlines(keepends=True))
+    assert digest(page) == digest(broken_transfer.PAGE)
 
 
 def test_a_tool_installs_from_a_git_url(source, tmp_path):
@@ -177,11 +238,10 @@ def test_a_tool_installs_from_a_git_url(source, tmp_path):
     pipx.check_man_page("retry", 1)
 
 
-def test_the_suite_installs_from_a_wheel_built_from_the_sdist(wheel_of, tmp_path):
-    pipx = Pipx(tmp_path / "pipx").install(wheel_of("suite"))
-    pipx.check_scripts(scripts_of(ROOT))
-    pipx.check_man_page("runutils", 7)
-    pipx.check_stack()
+def test_the_suite_installs_from_a_wheel_built_from_the_sdist(by_pipx):
+    by_pipx.check_scripts(scripts_of(ROOT))
+    by_pipx.check_man_page("runutils", 7)
+    by_pipx.check_stack()
 
 
 @pytest.mark.parametrize("folder", [".", "lq"])
@@ -202,7 +262,7 @@ def test_lq_names_the_command_that_installs_its_missing_extra(source, tmp_path, 
 def test_a_wheel_holds_its_packages_and_man_pages_and_nothing_else(wheel_of, source, name):
     packages = ["common", *TOOLS] if name == "suite" else ["common", name]
     expected = {
-        str(path.relative_to(source))
+        f"runutils/{path.relative_to(source)}"
         for package in packages
         for path in (source / package).rglob("*")
         if path.is_file() and path.name != "pyproject.toml" and path.suffix != ".pyc"
