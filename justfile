@@ -1,12 +1,20 @@
 # Run recipes as `./dev just RECIPE`, which puts the tools and the pinned checkers on PATH.
 
 # Run every test
-test: fixtures
+test: fixtures imitated
     pytest -q -n auto -m "not fixture"
 
 # Run the end-to-end cases
 fixtures:
     printf '%s\0' tests/fixtures/*/* | xargs -0 -n1 -P8 python tests/run_fixture.py
+
+# Run them with the tools imitating other systems; see tests/support/imitation.py
+imitated systems="bsd,nfs":
+    FIXTURE_IMITATE={{systems}} just fixtures
+
+# Run a few stacks, nq and lq under gVisor; `test` includes these
+gvisor:
+    pytest -q -n auto tests/project -k gvisor
 
 # Check style, the types for each system, and the layers of imports
 lint:
