@@ -171,7 +171,8 @@ def launchers(systems, environment=sys.prefix):
     systems = sorted(set(systems))
     if not systems or not SYSTEMS.keys() >= set(systems):
         raise ValueError(f"can imitate {', '.join(SYSTEMS)}, not '{','.join(systems)}'")
-    home = f"{environment}/imitations/{'-'.join(systems)}"
+    edition = int(os.stat(__file__).st_mtime)  # An edit here may change what is built.
+    home = f"{environment}/imitations/{edition}/{'-'.join(systems)}"
     if not os.path.isdir(home):
         _build(systems, environment, home)
     return f"{home}/tools"
