@@ -38,11 +38,11 @@ def test_an_nq_list_runs_in_order():
 def test_nq_kills_a_running_job_and_goes_on(submit):
     script = f"""
         job=$({submit} sh -c ': >started; exec sleep 600')
-        next=$(nq touch ran)
+        next=$(nq sh -c 'echo ran >after')
         {await_file("started")}
         nq -k "$job" || exit
         nq -w --status "$job" 2>/dev/null; echo $?
-        nq -w --status "$next" && ls ran
+        nq -w --status "$next" && cat after
     """
     assert outcome(in_gvisor(script)) == (0, "143\nran\n", "")
 
