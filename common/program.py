@@ -6,7 +6,8 @@ import sys
 
 from runutils.common import __version__, suite
 from runutils.common.cli import exits, messages
-from runutils.common.system import descriptors, signals
+from runutils.common.process import loop, stack
+from runutils.common.system import descriptors, proc, signals
 from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
@@ -55,27 +56,14 @@ def _start(program: "Tool") -> int:
 
         secrets.hide_from_ps()
     if tool.wraps and tool.operands == "command":
-        _look_for_recorder()
+        stack.join()
+    else:
+        stack.close_inherited()
     if tool.wraps and os.getpid() == 1:
         from runutils.common.process import init
 
         init.fork_and_reap()
     return tool.policy(arguments)
-
-
-def _look_for_recorder() -> None:
-    messages.report_to(None)
-    number = descriptors.REPORTS
-    for distance, path in enumerate((f"/proc/self/fd/{number}", *descriptors.in_ancestors(number))):
-        try:
-            link = os.readlink(path)
-        except OSError:
-            continue
-        if descriptors.REPORTS_NAME in link:
-            from runutils.common.process import reports
-
-            reports.join(path, distance)
-            return
 
 
 def end_with(work: "Callable[[], int]") -> "NoReturn":
@@ -91,6 +79,10 @@ def end_with(work: "Callable[[], int]") -> "NoReturn":
     except Exception as error:
         messages.say(exits.explain(error))
         status = error.status if isinstance(error, exits.Failure) else exits.FAILED
+    try:
+        loop.flush_messages()
+    except exits.Interrupted as interrupted:
+        status = -interrupted.number
     if status < 0:
         signals.die_of(-status)
     # Nothing is buffered, and tearing the interpreter down takes milliseconds.
@@ -115,10 +107,7 @@ def _undo_locale_coercion() -> None:
 
 def _original_locale() -> bytes | None:
     """LC_CTYPE as the caller passed it."""
-    try:
-        with open("/proc/self/environ", "rb", buffering=0) as file:
-            entries = file.read().split(b"\0")
-    except OSError:
-        # The C locale is also what turns UTF-8 mode on.
-        return None if sys.flags.utf8_mode else os.environb[b"LC_CTYPE"]
-    return next((entry[9:] for entry in entries if entry.startswith(b"LC_CTYPE=")), None)
+    if (environment := proc.initial_environment()) is not None:
+        return environment.get(b"LC_CTYPE")
+    # The C locale is also what turns UTF-8 mode on.
+    return None if sys.flags.utf8_mode else os.environb[b"LC_CTYPE"]

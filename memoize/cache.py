@@ -63,9 +63,11 @@ class Entry:
         try:
             file = self.details_file = os.open(beside(self.path, DETAILS), _READ)
         except FileNotFoundError:
+            from runutils.common.system import files
+
             try:
-                self._decode(os.getxattr(self.descriptor, _ATTRIBUTE))
-            except (AttributeError, OSError, ValueError):
+                self._decode(files.attribute(self.descriptor, _ATTRIBUTE) or b"")
+            except ValueError:
                 pass  # Release 1.0.0 kept none.
             return True
         if not os.pread(file, 1, 0).isdigit():

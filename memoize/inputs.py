@@ -8,12 +8,11 @@ import stat
 from runutils.common import suite
 from runutils.common.process import launch, loop
 from runutils.common.streams import output
-from runutils.common.system import descriptors
+from runutils.common.system import pipes
 from runutils.common.system.signals import signal
 
 # What stdin offers. A silent pipe may be idle for good, or have a writer that is slow to start.
 NOTHING, SILENCE, BYTES = range(3)
-_IN_ACCESS, _IN_OPEN = 0x01, 0x20
 
 
 def offset() -> int | None:
@@ -27,8 +26,8 @@ def is_stream() -> bool:
 
 def stream_state() -> tuple[int, bool]:
     """How many bytes wait on stdin, and whether the writer is gone."""
-    events = output.poll(0, select.POLLIN)
-    count = output.bytes_waiting(0) if events & select.POLLIN else 0
+    events = pipes.poll(0, select.POLLIN)
+    count = pipes.bytes_waiting(0) if events & select.POLLIN else 0
     return count, bool(events & select.POLLHUP or (events and not count))
 
 
@@ -77,47 +76,28 @@ def hash_stdin(always_copies: bool) -> tuple[str, int | None]:
     return hashed.hexdigest(), copy.as_input() if copies else None
 
 
-def _listen_for_writes() -> None:
-    """Have Linux leave us a pending SIGURG when the pipe is written to. Elsewhere none comes."""
-    if not hasattr(fcntl, "F_SETSIG"):
-        return
-    try:
-        listener = os.open("/proc/self/fd/0", os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return
-    loop.start()
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
-    descriptors.signal_on_io(listener, signal.SIGURG, os.getpid())
-
-
-def _listen_for(events: int) -> int | None:
-    """An inotify descriptor that becomes readable on those events of stdin, if Linux grants one."""
-    try:
-        import ctypes
-
-        libc = ctypes.CDLL(None)
-        listener: int = libc.inotify_init1(os.O_CLOEXEC)
-    except (ImportError, OSError, AttributeError):
-        return None
-    return listener if libc.inotify_add_watch(listener, b"/proc/self/fd/0", events) >= 0 else None
-
-
 class StdinWatch:
     """Looks at stdin before and after the command, without taking a byte of it."""
 
     def __init__(self) -> None:
+        from runutils.common.system import reading
+
         self._offset = offset()
         self._stream = stream_state() if is_stream() else None
         self._listener = None
         if not self._stream:
-            self._listener = _listen_for(_IN_ACCESS | _IN_OPEN)  # /dev/stdin has its own offset.
+            self._listener = reading.watch_stdin(
+                also_opening=True
+            )  # /dev/stdin has its own offset.
         elif not self._stream[1]:
-            _listen_for_writes()
-            self._listener = _listen_for(_IN_ACCESS)
+            loop.start()
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+            reading.signal_on_write_to_stdin(signal.SIGURG)
+            self._listener = reading.watch_stdin(also_opening=False)
 
     def was_read(self) -> bool:
         """Whether the command read stdin. True also if that cannot be ruled out."""
-        accessed = self._listener is not None and output.bytes_waiting(self._listener) > 0
+        accessed = self._listener is not None and pipes.bytes_waiting(self._listener) > 0
         if not self._stream:
             is_unseen = self._offset is None and self._listener is None
             return accessed or is_unseen or offset() != self._offset
@@ -126,7 +106,7 @@ class StdinWatch:
             return True
         if (after, hung_up) == self._stream:
             # Bytes came, yet no more of them wait. A socket does not tell us of their coming.
-            return signal.SIGURG in signal.sigpending() if output.is_pipe(0) else accessed
+            return signal.SIGURG in signal.sigpending() if pipes.is_pipe(0) else accessed
         # More may have come, and hide a read. Only now does an access count, as a peek is one too.
         return accessed or self._listener is None
 

@@ -4,7 +4,7 @@ import os
 
 from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.options import Arguments
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.state import directories, keys
 from runutils.common.streams import output
 from runutils.common.system import descriptors
@@ -233,7 +233,7 @@ class Lookup:
         return failure.status
 
     def _serve(self, entry: Entry, with_stdout: bool = True) -> int:
-        messages.report("cached")
+        stack.report("cached")
         if with_stdout:
             _send(1, entry.descriptor, 0, entry.size)
         if self.settings.stderr and not descriptors.was_closed(2):

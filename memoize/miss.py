@@ -4,7 +4,7 @@ import os
 
 from runutils.common import program
 from runutils.common.cli import exits, messages
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.process.child import Child, Result
 from runutils.common.process.launch import CannotStart, Command
 from runutils.common.streams import output
@@ -54,7 +54,7 @@ def renew_in_background(lookup: Lookup, old: Entry) -> None:
 
     def renew() -> int:
         os.setsid()
-        messages.report_to(None)
+        stack.leave()
         descriptors.close_all_but([each for each in (old.descriptor, lookup.stdin) if each])
         descriptors.fill_closed_streams()
         return run_on_miss(lookup, old, in_background=True)
@@ -154,7 +154,7 @@ class StderrCopy(Sink):
 class StdoutCopy(Sink):
     """Fills the draft at the command's pace, while a thread sends it on at the reader's."""
 
-    kind = output.KEPT
+    kind = stack.KEPT
     holds = True
 
     def __init__(self, draft: Draft, streams: bool) -> None:
@@ -167,6 +167,7 @@ class StdoutCopy(Sink):
         self._grew = loop.Semaphore()
         self._caught_up = loop.Semaphore()
         self._sender: loop.Task | None = None
+        self._sent = 0
 
     def write(self, data: bytes) -> None:
         if self._sender:
@@ -186,22 +187,28 @@ class StdoutCopy(Sink):
     def deliver(self, timeout: float | None) -> None:
         """Wait until stdout has had everything."""
         if self._draft.size:
-            loop.deliver(self._wake_sender(is_full=True), timeout)
+            self._wake_sender(is_full=True)
+            if self._sender:
+                loop.deliver(self._sender, timeout)
         if self._rest:
-            loop.deliver(loop.Task(self._rest.send, 1), timeout)
+            loop.deliver(loop.Task(self._rest.send, 1, needs_thread=False), timeout)
 
-    def _wake_sender(self, is_full: bool) -> loop.Task:
+    def _wake_sender(self, is_full: bool) -> None:
         self._is_full = self._is_full or is_full
         self._grew.post()
-        self._sender = self._sender or loop.Task(self._send)
-        return self._sender
+        try:
+            self._sender = self._sender or loop.Task(self._send, needs_thread=not self._is_full)
+        except loop.NoThread:
+            self._send_new()  # The command then goes at the reader's pace.
 
     def _send(self) -> None:
-        sent = 0
         try:
-            while not (self._is_full and sent == self._draft.size):
+            while not (self._is_full and self._sent == self._draft.size):
                 self._grew.wait()
-                start, sent = sent, self._draft.size
-                output.pass_on_file(1, self._draft.descriptor, start, sent)
+                self._send_new()
         finally:
             self._caught_up.post()
+
+    def _send_new(self) -> None:
+        start, self._sent = self._sent, self._draft.size
+        output.pass_on_file(1, self._draft.descriptor, start, self._sent)

@@ -10,7 +10,7 @@ from runutils.common.jobs.queuedir import Queue
 from runutils.common.jobs.records import Job, Record
 from runutils.common.jobs.watch import POLL_ALL, Watch
 from runutils.common.process import loop
-from runutils.common.streams import output
+from runutils.common.system import pipes
 
 
 class Backlog:
@@ -56,7 +56,7 @@ class Backlog:
 
     def wait(self, followed: list[Job]) -> None:
         """Sleep until something may have changed, and read the records again."""
-        self._reader_gone = self._reader_gone or loop.Task(lambda: output.poll(1, waits=True))
+        self._reader_gone = self._reader_gone or loop.Task(pipes.wait_for_reader_to_leave, 1)
         # A line has no log until it starts, so until then its list's lock stands for it.
         jobs = followed or islice(self.jobs, 1)
         names = [job.id if job.started else job.record.name for job in jobs]

@@ -7,8 +7,7 @@ from runutils.common.cli.options import Arguments, Option, Tool
 from runutils.common.jobs.history import typed_ids, wanted_states
 from runutils.common.jobs.queuedir import DIRECTORY, Queue
 from runutils.common.jobs.watch import POLL_ALL
-from runutils.common.streams import output
-from runutils.common.system import descriptors
+from runutils.common.system import descriptors, pipes
 from runutils.nqtail.backlog import Backlog
 from runutils.nqtail.printers import BarePrinter, LabelPrinter, Printer, QuietPrinter
 
@@ -54,7 +53,7 @@ def nqtail(arguments: Arguments) -> int:
     states, follows = wanted_states(arguments), arguments.has("--follow")
     queue = Queue.chosen_by(arguments)
     ids, is_new = typed_ids(arguments), queue.is_missing
-    while queue.is_missing and follows and not ids and output.has_reader(1):
+    while queue.is_missing and follows and not ids and pipes.has_reader(1):
         time.sleep(POLL_ALL)
         queue = Queue.chosen_by(arguments)
     limit = descriptors.raise_limit()

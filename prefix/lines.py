@@ -7,6 +7,7 @@ import time
 
 from runutils.common.streams import output
 from runutils.common.streams.capture import Sink
+from runutils.common.system import pipes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ class Lines(Sink):
         self._mutex = mutex
         self._interactive = interactive
         self._lock = output.Lock(destination)
-        self._to_pipe = output.is_pipe(destination)
+        self._to_pipe = pipes.is_pipe(destination)
         # Most runs need neither of these, and are spared their imports.
         self._partial: Spool | None = None
         self._row: Row | None = None
@@ -201,7 +202,7 @@ class Lines(Sink):
         while start < len(lines):
             end = len(lines)
             if self._to_pipe and end - start > select.PIPE_BUF:
-                end = lines.rfind(b"\n", start, start + output.room(self.destination)) + 1
+                end = lines.rfind(b"\n", start, start + pipes.room(self.destination)) + 1
                 end = end or lines.index(b"\n", start) + 1
             output.pass_on(self.destination, memoryview(lines)[start:end])
             start = end

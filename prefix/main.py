@@ -6,7 +6,7 @@ import os
 from runutils.common import program
 from runutils.common.cli import exits
 from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.process.child import Child
 from runutils.common.process.launch import Command
 from runutils.common.streams import output
@@ -82,14 +82,6 @@ def make_sinks(settings: Settings) -> tuple[Lines, Lines | None]:
     return stdout, lines(2, mutex) if kept_apart or descriptors.was_closed(1) else stdout
 
 
-def is_kept() -> bool:
-    """Whether a wrapper around us stores what we print, perhaps after a pipeline."""
-    kind = output.kind_of(1)
-    if kind == output.RESULT:
-        return any(output.has_flags(path, output.KEPT) for path in descriptors.in_ancestors(1))
-    return kind == output.KEPT
-
-
 def label_stdin(arguments: Arguments, sink: Lines) -> int:
     if extra := arguments.operands[1:]:
         raise exits.Failure(f"unexpected argument after -: '{extra[0]}' (options go before it)")
@@ -120,7 +112,7 @@ def prefix(arguments: Arguments) -> int:
     stdout, stderr = make_sinks(settings)
     if settings.command.words[0] == "-":
         return label_stdin(arguments, stdout)
-    stdout.kind = output.KEPT if is_kept() else output.LOG
+    stdout.kind = stack.KEPT if stack.is_stdout_kept() else stack.LOG
     if settings.pty:
         from runutils.common.streams import pty
 

@@ -6,11 +6,10 @@ import sys
 from runutils.common import program
 from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.process.child import Child, Result
 from runutils.common.process.launch import CannotStart, Command
-from runutils.common.streams import output
-from runutils.common.system import signals
+from runutils.common.system import pipes, signals
 from runutils.retry.streams import Inputs, Outputs
 
 TYPE_CHECKING = False
@@ -110,7 +109,7 @@ class Settings:
         self.last_output = arguments.one_of("--last-output", "--stream") == "--last-output"
         # Under `-c 0` an attempt that is followed by another has not failed.
         self.holds = self.last_output or not (
-            arguments.get("--stream", parse_switch, False) or 0 in self.codes or output.is_log(1)
+            arguments.get("--stream", parse_switch, False) or 0 in self.codes or stack.is_log(1)
         )
         self.pattern = arguments.get("--match", parse_pattern, None)
         self.retry_timeouts = arguments.has("--retry-timeouts")
@@ -136,17 +135,20 @@ class Attempt:
         os.environ["RETRY_ATTEMPT"] = str(self.number)
         inputs.rewind()
         try:
-            child = Child(self.settings.command, self.output.capture, before_exec=inputs.install)
-            for recorder in inputs.recorders:
-                recorder.feed(self.is_last)
+            child = Child(
+                self.settings.command,
+                self.output.capture,
+                before_exec=inputs.install,
+                start_threads=(lambda: inputs.feed(self.is_last)) if inputs.replays else None,
+            )
             self._supervise(child)
         except CannotStart as failure:
             messages.say(str(failure))
             self.result.status = self.result.exit = failure.status
             self.result.started = False
         finally:
-            for recorder in inputs.recorders:
-                recorder.close()
+            for replay in inputs.replays:
+                replay.close()
 
     def _supervise(self, child: Child) -> None:
         settings = self.settings
@@ -156,7 +158,7 @@ class Attempt:
             self._timed_out, self._out_of_time = True, total_is_nearer
             limit = settings.total_timeout if total_is_nearer else settings.timeout
             message = f"attempt {self.number} timed out after {durations.show(limit)}"
-            loop.announce(messages.log, message)
+            messages.log(message)
             self.terminate(child, limit)
         result = self.result = child.finish(loop.remaining(settings.deadline))
         if result.output == "late" and not result.told_to_end:
@@ -165,7 +167,7 @@ class Attempt:
         is_its_own = result.started and not (self._timed_out or result.told_to_end)
         if result.status and result.status in settings.ok and is_its_own:
             messages.log(f"status {result.status} counts as success")
-            messages.report("ok")
+            stack.report("ok")
             result.status = result.exit = 0
 
     def terminate(self, child: Child, timeout: float) -> None:
@@ -174,7 +176,7 @@ class Attempt:
 
     def should_retry(self) -> bool:
         is_stopped = self.result.told_to_end or self._out_of_time
-        return not is_stopped and self._meets_conditions() and output.has_reader(1)
+        return not is_stopped and self._meets_conditions() and pipes.has_reader(1)
 
     def _meets_conditions(self) -> bool:
         """Whether --retry-timeouts, --match and -c call for another attempt."""
@@ -198,20 +200,20 @@ class Attempt:
         self.report_timeout()
         if not out_of_time:
             return self.result.exit
-        messages.report("timeout")
+        stack.report("timeout")
         messages.log(f"reached total timeout {durations.show(self.settings.total_timeout)}")
         return exits.TIMED_OUT
 
     def report_timeout(self) -> None:
         """For the last attempt: the command that we ended may have said nothing itself."""
         if self._timed_out and not self.result.told_to_end:
-            messages.report("timeout")
+            stack.report("timeout")
             limit = self.settings.total_timeout if self._out_of_time else self.settings.timeout
             after = durations.show(limit) + (" in all" if self._out_of_time else "")
             message = f"timed out after {after}; giving up at attempt {self.number}"
             if not (self._out_of_time or self._meets_conditions()):
                 message += " (--retry-timeouts retries it whatever -c and --match say)"
-            loop.announce(messages.say, message)
+            messages.say(message)
 
 
 def retry(arguments: Arguments) -> int:
@@ -228,14 +230,15 @@ def retry(arguments: Arguments) -> int:
             if cause := attempt.output.held and attempt.output.held.overflow:
                 message = f"not retrying, as attempt {attempt.number}'s stdout was passed on"
                 raise exits.Failure(f"{message}: {cause}", attempt.finish() or exits.FAILED)
-            for recorder in inputs.recorders:
-                if recorder.failure:
-                    raise recorder.failure
+            for replay in inputs.replays:
+                if replay.failure:
+                    raise replay.failure
             if (status := prepare_next(settings, attempt)) is not None:
                 return status
             attempt = Attempt(settings, attempt.number + 1)
     finally:
         attempt.output.release(1)
+        inputs.report_loss()
 
 
 def prepare_next(settings: Settings, attempt: Attempt) -> int | None:
@@ -254,12 +257,12 @@ def prepare_next(settings: Settings, attempt: Attempt) -> int | None:
         attempt.output.release(1)
         pause(loop.remaining(settings.deadline) or 0)
         return attempt.give_up(out_of_time=True)
-    if attempt.output.held and messages.report_file() and not settings.last_output:
+    if attempt.output.held and stack.is_recorded() and not settings.last_output:
         # On stderr, half of a dump would go into the history and the alerts.
         attempt.output.held.clear()
     attempt.output.release(2)
     pause(delay)
-    return None if output.has_reader(1) else attempt.result.exit
+    return None if pipes.has_reader(1) else attempt.result.exit
 
 
 def backoff_delay(attempt: int, base: float, backoff: str | float, cap: float) -> float:
@@ -287,7 +290,7 @@ def delay_after(settings: Settings, attempt: Attempt) -> float:
         return jittered(usual, settings.jitter, int.from_bytes(os.urandom(4)) / 2**32)
     delay = max(min(asked, settings.max_delay or asked), min(SHORTEST_REQUEST, usual))
     if loop.sooner(loop.remaining(settings.deadline), delay) > LONGEST_SILENT_REQUEST:
-        loop.announce(messages.say, f"--delay-from: sleeping {durations.show(delay)}")
+        messages.say(f"--delay-from: sleeping {durations.show(delay)}")
     return delay
 
 
@@ -305,7 +308,7 @@ def run_between(settings: Settings, attempt: Attempt) -> int | None:
     if result.told_to_end:
         return result.exit if result.cut_short else -result.told_to_end
     if not in_time:
-        messages.report("timeout")
+        stack.report("timeout")
         limit = durations.show(settings.total_timeout)
         cause, status = f"timed out after {limit} in all", exits.TIMED_OUT
     elif result.status:
@@ -314,7 +317,7 @@ def run_between(settings: Settings, attempt: Attempt) -> int | None:
         cause, status = f"failed with status {result.status}", attempt.result.exit or exits.FAILED
     else:
         return None
-    loop.announce(messages.say, f"--between {cause}; giving up after attempt {attempt.number}")
+    messages.say(f"--between {cause}; giving up after attempt {attempt.number}")
     return status
 
 

@@ -5,7 +5,6 @@ import re
 import time
 
 from runutils.common.cli import durations, messages
-from runutils.common.process import loop
 from runutils.common.streams.capture import Sink
 
 # Output is searched a window at a time; a match may span the overlap between two.
@@ -71,7 +70,7 @@ class Matcher(Sink):
             return min(max(_seconds(self._delay), 0), durations.LONGEST)
         except (ValueError, OverflowError):
             problem = f"ignoring '{self._delay[:_LONGEST_QUOTE]}': not a duration or a date"
-            loop.announce(messages.say, f"--delay-from: {problem}")
+            messages.say(f"--delay-from: {problem}")
             return None
 
 

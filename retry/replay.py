@@ -1,65 +1,53 @@
-"""Replaying a pipe or socket, so that every attempt gets the same input."""
+"""Replaying a pipe or socket, so that every attempt gets the same input.
 
-import _thread
-import fcntl
+Each attempt reads a pipe of ours. A thread feeds it what earlier attempts took, and then goes on
+with the source. What a command does not read must stay in the source, as in
+`... | while read x; do retry CMD; done`. So we give the command a copy of what waits there, and
+take only as much as it has read.
+
+Where the system cannot copy without taking, we read ahead. `lost` then counts what we took and no
+attempt read, which retry reports.
+"""
+
 import os
 import select
-import sys
 
 from runutils.common.cli import exits
 from runutils.common.process import loop
-from runutils.common.streams import output
 from runutils.common.streams.spool import Spool
-from runutils.common.system.signals import signal
+from runutils.common.system import pipes, reading
 
-_CAN_PEEK = sys.platform == "linux"
-_F_SETOWN_EX, _F_OWNER_TID = 15, 0
-_SPLICE_F_NONBLOCK = 2
 _SHARED = "cannot replay the input: something else is reading it"
 
 
-def _peek(source: int, pipe: int) -> int:
-    """Copy what waits in a pipe or socket, and return how much that was. Linux only."""
-    if not output.is_pipe(source):
-        import socket
-
-        with socket.socket(fileno=os.dup(source)) as peer:
-            return os.write(pipe, peer.recv(output.BLOCK, socket.MSG_PEEK | socket.MSG_DONTWAIT))
-    import ctypes
-
-    tee = ctypes.CDLL(None, use_errno=True).tee
-    count: int = tee(source, pipe, ctypes.c_size_t(output.BULK), _SPLICE_F_NONBLOCK)
-    if count < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return count
-
-
-def _signal_this_thread(pipe: int) -> None:
-    """Have Linux send us IO whenever the pipe's other end is read or closed."""
-    owner = (each.to_bytes(4, sys.byteorder) for each in (_F_OWNER_TID, _thread.get_native_id()))
-    fcntl.fcntl(pipe, _F_SETOWN_EX, b"".join(owner))
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-
-
-class Recorder:
+class Replay:
     """Feeds each attempt what earlier ones took from a pipe or socket, and then the rest."""
 
     def __init__(self, source: int) -> None:
         self.source = source
         self.failure: exits.Failure | None = None
         self._record = Spool()
-        self._exhausted = False
+        self._exhausted = self._reads_ahead = False
         self._feeder: loop.Task | None = None
+        # In bytes: all that we took from the source, the most that an attempt has read, and what
+        # we have written to this attempt's pipe.
+        self._taken = self._most_read = self._fed = 0
+
+    @property
+    def lost(self) -> int:
+        """How many bytes we have taken from the source that no attempt has read."""
+        return max(self._taken - self._most_read, 0) if self._reads_ahead else 0
 
     def open(self) -> None:
+        """Make the next attempt's pipe. We keep its reading end too, to see what is left in it."""
         self.reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
         self._stop, self._stop_writer = os.pipe()
+        self._fed = 0
 
     def feed(self, last: bool) -> None:
-        """The attempt has started."""
+        """The attempt is about to start."""
         self._last = last
-        os.close(self.reader)
         self._feeder = loop.Task(self._feed)
 
     def close(self) -> None:
@@ -67,63 +55,58 @@ class Recorder:
         os.close(self._stop_writer)
         feeder, self._feeder = self._feeder, None
         if feeder is None:
-            os.close(self.reader)
             os.close(self._writer)
         # The feeder is stuck only if another reader took the bytes that it was about to read.
         elif not loop.deliver(feeder, loop.PARTING_GRACE):
             self.failure = exits.Failure(_SHARED)
             return
+        if self._fed:
+            self._most_read = max(self._most_read, self._fed - pipes.bytes_waiting(self.reader))
+        os.close(self.reader)
         os.close(self._stop)
 
     def _feed(self) -> None:
         try:
-            offset = 0
-            while data := self._record.read(offset):
+            while data := self._record.read(self._fed):
                 self._write(data)
-                offset += len(data)
-            pass_on = self._read_ahead
-            if _CAN_PEEK:
-                _signal_this_thread(self._writer)
-                _signal_this_thread(self._stop)
-                pass_on = self._peek_and_feed
+            alarm = reading.ReadAlarm(self._writer, self._stop)
             while not self._exhausted:
                 self._wait_for(self._writer, select.POLLOUT)
                 has_data = self._wait_for(self.source, select.POLLIN) & select.POLLIN
                 try:
-                    count = pass_on() if has_data else 0
+                    count = self._pass_on(alarm) if has_data else 0
                 except BlockingIOError:
                     continue  # Another reader was quicker.
                 self._exhausted = not count
-                if offset < output.BULK <= offset + count:
-                    output.widen(self.source)
-                    output.widen(self._writer)
-                offset += count
+                if self._fed - count < pipes.BULK <= self._fed:
+                    pipes.widen(self.source)
+                    pipes.widen(self._writer)
         finally:
             os.close(self._writer)
 
-    def _peek_and_feed(self) -> int:
-        """Give the command a copy of what waits, and then take as much as it has read."""
-        try:
-            count = _peek(self.source, self._writer)
-        except ImportError:  # Python can be built without ctypes.
+    def _pass_on(self, alarm: reading.ReadAlarm) -> int:
+        """Give the command what waits in the source, and return how much that was."""
+        count = reading.copy_waiting(self.source, self._writer)
+        if count is None:
             return self._read_ahead()
-        # poll tells when a pipe has room, but not when it is empty.
-        while (unread := output.bytes_waiting(self._writer)) and not self._is_over():
-            signal.sigtimedwait([signal.SIGIO], 1)  # Linux 5.6 to 5.13 may not send it.
-        consumed = count - unread
-        while consumed > 0 and output.bytes_waiting(self.source):
-            consumed -= len(self._take(min(consumed, output.BLOCK)))
+        self._fed += count
+        alarm.wait_until(lambda: not pipes.bytes_waiting(self.reader) or self._is_over())
+        consumed = count - pipes.bytes_waiting(self.reader)
+        while consumed > 0 and pipes.bytes_waiting(self.source):
+            consumed -= len(self._take(min(consumed, pipes.BLOCK)))
         if consumed > 0:
             self.failure = exits.Failure(_SHARED)
         return count
 
     def _read_ahead(self) -> int:
-        data = self._take(output.BLOCK)
+        self._reads_ahead = True
+        data = self._take(pipes.BLOCK)
         self._write(data)
         return len(data)
 
     def _take(self, count: int) -> bytes:
         data = os.read(self.source, count)
+        self._taken += len(data)
         if not self._last and not self.failure:
             try:
                 self._record.write(data)
@@ -132,20 +115,19 @@ class Recorder:
         return data
 
     def _write(self, data: bytes) -> None:
-        view = memoryview(data)
-        while view:
+        rest = memoryview(data)
+        while rest:
             self._wait_for(self._writer, select.POLLOUT)
-            view = view[os.write(self._writer, view) :]
+            count = os.write(self._writer, rest)
+            self._fed += count
+            rest = rest[count:]
 
     def _is_over(self) -> bool:
-        return not (output.has_reader(self._writer) and output.has_reader(self._stop))
+        return bool(pipes.poll(self._stop, select.POLLIN))
 
     def _wait_for(self, descriptor: int, event: int) -> int:
-        poller = select.poll()
-        poller.register(self._stop, 0)
-        poller.register(self._writer, 0)
-        poller.register(descriptor, event)
-        ready = dict(poller.poll())
-        if self._is_over():
+        """Raises BrokenPipeError once the attempt is over."""
+        ready = pipes.Poller({self._stop: select.POLLIN, descriptor: event}).wait()
+        if self._stop in ready:
             raise BrokenPipeError
         return ready[descriptor]

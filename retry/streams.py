@@ -3,21 +3,20 @@
 import fcntl
 import os
 import stat
-import sys
 
 from runutils.common.cli import messages
 from runutils.common.process import loop
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture
 from runutils.common.streams.spool import Held
-from runutils.common.system import descriptors
+from runutils.common.system import descriptors, pipes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import re
 
     from runutils.retry.match import Matcher
-    from runutils.retry.replay import Recorder
+    from runutils.retry.replay import Replay
 
     Pattern = re.Pattern[str] | None
 
@@ -29,30 +28,40 @@ class Inputs:
     """A terminal or device is inherited, a file is rewound, and a pipe or socket is recorded."""
 
     def __init__(self, words: list[str], is_needed: bool) -> None:
-        self.recorders: list[Recorder] = []
+        self.replays: list[Replay] = []
         self._start: int | None = None
         if not is_needed:
             return
-        pipes = _inherited_pipes(words)
+        sources = _inherited_pipes(words)
         mode = os.fstat(0).st_mode
         if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
-            pipes.append(0)
+            sources.append(0)
         elif not stat.S_ISCHR(mode):
             self._start = os.lseek(0, 0, os.SEEK_CUR)
-        if pipes:
+        if sources:
             from runutils.retry import replay
 
-            self.recorders = [replay.Recorder(source) for source in pipes]
+            self.replays = [replay.Replay(source) for source in sources]
 
     def rewind(self) -> None:
         if self._start is not None:
             os.lseek(0, self._start, os.SEEK_SET)
-        for each in self.recorders:
+        for each in self.replays:
             each.open()
+
+    def feed(self, is_last: bool) -> None:
+        for each in self.replays:
+            each.feed(is_last)
+
+    def report_loss(self) -> None:
+        """Say so if we have read ahead of the command, as the next reader will miss that input."""
+        if lost := sum(each.lost for each in self.replays):
+            cure = "add </dev/null if it needs none"
+            messages.say(f"took {lost} bytes of input that the command did not read ({cure})")
 
     def install(self) -> None:
         """In the command's process: put our pipes in the place of the originals."""
-        for each in self.recorders:
+        for each in self.replays:
             os.dup2(each.reader, each.source)
 
 
@@ -60,11 +69,11 @@ def _inherited_pipes(words: list[str]) -> list[int]:
     """The pipes besides stdin that the command could read."""
     readers, written = [], set()
     for number in descriptors.all_open():
-        if number > 2 and os.get_inheritable(number) and output.is_pipe(number):
+        if number > 2 and os.get_inheritable(number) and pipes.is_pipe(number):
             if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
                 written.add(os.fstat(number).st_ino)
             # Elsewhere we would read ahead, and drain a pipe that is not meant for the command.
-            elif sys.platform == "linux" or f"/dev/fd/{number}" in " ".join(words):
+            elif descriptors.CAN_PEEK or f"/dev/fd/{number}" in " ".join(words):
                 readers.append(number)
     # A pipe that comes with both its ends, like make's jobserver, holds tokens and not input.
     return [number for number in readers if os.fstat(number).st_ino not in written]
@@ -123,6 +132,6 @@ class Outputs:
             held.destination = stream
             try:
                 if held.size:
-                    loop.deliver(loop.Task(held.send, stream))
+                    loop.deliver(loop.Task(held.send, stream, needs_thread=False))
             finally:
                 self.capture.relay()

@@ -6,10 +6,9 @@ import time
 from runutils.common import program
 from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.process.child import Child
 from runutils.common.process.launch import Command
-from runutils.common.process.reports import Recorder
 from runutils.common.state import keys
 from runutils.runlog.history import History
 from runutils.runlog.record import Run, Tail
@@ -103,7 +102,7 @@ def notify(settings: Settings, run: Run, history: History, output: bytes) -> Non
 def record_run(settings: Settings) -> int:
     os.environ.pop("RUNLOG_PING", None)
     loop.start()  # From here on a signal goes to the command, and the run is recorded.
-    recorder, tail, began = Recorder(), Tail(), time.monotonic()
+    reports, tail, began = stack.Reports(), Tail(), time.monotonic()
     run = Run.begin(settings.label, settings.command.words)
     key, old_key = keys.of_job(settings.label, settings.command.words)
     history = History(settings.directory, key, run)
@@ -116,14 +115,14 @@ def record_run(settings: Settings) -> int:
     if settings.ping:
         from runutils.runlog.ping import Pinger
 
-        pinger = Pinger(settings.ping, settings.label, recorder if settings.ping_start else None)
+        pinger = Pinger(settings.ping, settings.label, reports if settings.ping_start else None)
     try:
         status = run_command(settings, history, tail)
     except (exits.Failure, OSError) as error:
         messages.say(exits.explain(error))
         tail.keep(f"runlog: {messages.printable(exits.explain(error))}\n".encode())
         status = error.status if isinstance(error, exits.Failure) else exits.FAILED
-    run = run.end(exits.status_of(status), recorder.summary(), began)
+    run = run.end(exits.status_of(status), reports.summary(), began)
     output = tail.take() if settings.keeps_output else b""
     try:
         history.end(run, output, settings.keep)

@@ -8,7 +8,7 @@ from urllib import error, parse, request
 
 from runutils.common.cli import messages
 from runutils.common.process import loop
-from runutils.common.process.reports import Recorder
+from runutils.common.process.stack import Reports
 from runutils.common.streams.output import last_bytes
 from runutils.runlog.record import Run
 
@@ -30,22 +30,23 @@ _REFUSALS = (b"OK (not found)", b"OK (rate limited)")
 class Pinger:
     """Pings go out on threads, one after the other."""
 
-    def __init__(self, url: str, label: str, recorder: Recorder | None) -> None:
-        """With a recorder, /start is sent once that has seen the command itself start."""
+    def __init__(self, url: str, label: str, reports: Reports | None) -> None:
+        """With `reports`, /start is sent once they have shown the command itself start."""
         self._url = url.replace("{label}", parse.quote(os.fsencode(label), safe=""))
         self._lacks_label = "{label}" in url and not label
-        self._query = f"rid={uuid.uuid4()}" if recorder else ""
+        self._query = f"rid={uuid.uuid4()}" if reports else ""
         self._fault = ""
         self._deadline: float | None = None
         self._over, self._started = loop.Semaphore(), loop.Semaphore()
-        self._last = loop.Task(self._send_start, recorder)
+        self._last = loop.Task(self._send_start, reports)
 
     def send_end(self, run: Run, output: bytes) -> None:
         self._deadline = loop.deadline_after(TIME_LIMIT)
         self._over.post()
         if not run.is_skip:
             suffix = "" if run.is_success else f"/{run.status or 'fail'}"
-            self._last = loop.Task(self._send_end, suffix, last_bytes(output, BODY_LIMIT))
+            body = last_bytes(output, BODY_LIMIT)
+            self._last = loop.Task(self._send_end, suffix, body, needs_thread=False)
 
     def wait(self) -> None:
         if not loop.wait(lambda: self._last.done, loop.remaining(self._deadline)):
@@ -53,10 +54,10 @@ class Pinger:
         if self._fault:
             messages.say(f"cannot ping: {self._fault}")
 
-    def _send_start(self, recorder: Recorder | None) -> None:
+    def _send_start(self, reports: Reports | None) -> None:
         is_over = False
-        while recorder and not is_over:
-            is_over, summary = self._over.wait(POLL_INTERVAL), recorder.summary()
+        while reports and not is_over:
+            is_over, summary = self._over.wait(POLL_INTERVAL), reports.summary()
             is_unsure = summary.may_be_wrapper and not is_over
             age = time.monotonic() - summary.first_start
             if summary.attempts and not (is_unsure and age < WRAPPER_TIMEOUT):

@@ -6,8 +6,8 @@ import pwd
 import time
 
 from runutils.common.cli import secrets
-from runutils.common.process import loop
-from runutils.common.process.reports import Summary
+from runutils.common.process import loop, stack
+from runutils.common.process.stack import Summary
 from runutils.common.state import keys
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture, Sink
@@ -129,7 +129,7 @@ class Tail:
 
     def capture(self, keeps_result: bool) -> Capture:
         stdout, stderr = (None if os.isatty(each) else _Tee(each, self) for each in (1, 2))
-        stdout = stdout if keeps_result or output.is_log(1) else None
+        stdout = stdout if keeps_result or stack.is_log(1) else None
         return Capture(stdout, stdout if stdout and output.same_destination(1, 2) else stderr)
 
     def keep(self, data: bytes) -> None:

@@ -47,7 +47,7 @@ def emit(blocks: list[Block], capture: Capture, is_wanted: bool) -> None:
             block.destination = block.stream
             if block.size:
                 messages.log(f"emitting {block.size} bytes")
-                loop.deliver(loop.Task(block.emit))
+                loop.deliver(loop.Task(block.emit, needs_thread=False))
     finally:
         capture.relay()
     for block in blocks:

@@ -5,12 +5,12 @@ import os
 import stat
 
 from runutils.common.cli import exits, messages
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.process.child import Result
-from runutils.common.process.reports import Recorder
 from runutils.common.state.replacement import Replacement
 from runutils.common.streams import output
 from runutils.common.streams.capture import Sink
+from runutils.common.system import files
 
 # Syncing as we go keeps the last sync short, which a watchdog outside would take for a stall.
 MAX_UNSYNCED = 256 * 1024 * 1024
@@ -20,14 +20,14 @@ ACL = "system.posix_acl_access"
 class OutFile(Sink):
     """Writes straight into `new`, the file's next version, which the caller must enter."""
 
-    kind = output.KEPT
+    kind = stack.KEPT
     holds = True
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._size = self._synced = 0
         self._has_ended = False
-        self._recorder = Recorder()
+        self._reports = stack.Reports()
         loop.start()  # From here on, a signal lets us clean up.
         with exits.TryingTo("write the output", path):
             # The name as typed goes first, so that the kernel may refuse to follow a link.
@@ -53,8 +53,13 @@ class OutFile(Sink):
         if result.status or result.told_to_end:
             # A command may answer TERM by exiting with 0, half way through.
             return result.exit or -result.told_to_end
-        if self._recorder.summary().outcome not in ("", "cached"):
+        summary = self._reports.summary()
+        if summary.outcome not in ("", "cached"):
             messages.log(f"the command did not run; keeping '{self._path}'")
+            return 0
+        if summary.closed_gate and not self._size:
+            cause = f"{summary.closed_gate} did not run its command, and there is no output"
+            messages.say(f"not replaced, as {cause}: '{self._path}'")
             return 0
         if not self._has_ended:
             cause = "a background process still holds stdout (RUNUTILS_LINGER sets the wait)"
@@ -80,7 +85,12 @@ def _replaceable(path: str) -> os.stat_result | None:
         raise exits.Failure(f"--output is not a regular file: '{path}'")
     if any(os.path.samestat(old, os.fstat(stream)) for stream in (1, 2)):
         raise exits.Failure(f"--output is also our stdout or stderr: '{path}'")
-    directory = os.stat(os.path.dirname(os.path.realpath(path)))
+    if files.is_mount_point(real_path := os.path.realpath(path)):
+        cure = "mount its directory instead"
+        raise exits.Failure(
+            f"--output is a mount point, so it cannot be replaced ({cure}): '{path}'"
+        )
+    directory = os.stat(os.path.dirname(real_path))
     if directory.st_mode & stat.S_ISVTX and os.geteuid() not in (0, old.st_uid, directory.st_uid):
         raise OSError(errno.EPERM, os.strerror(errno.EPERM))  # As the rename would, too late.
     return old
@@ -98,16 +108,7 @@ def _copy_access(new: Replacement, old: os.stat_result) -> None:
         mode &= ~stat.S_ISUID
     if now.st_gid != old.st_gid:  # Our own group gets no more than others had.
         mode &= ~(stat.S_ISGID | stat.S_IRWXG) | (mode & stat.S_IRWXO) << 3
-    if acl := _acl_of(new.path):
-        os.setxattr(new.descriptor, ACL, acl)
-    elif _acl_of(new.descriptor):  # From the directory's default.
-        os.removexattr(new.descriptor, ACL)
+    # Having none also removes one that the new file got from its directory.
+    files.set_attribute(new.descriptor, ACL, files.attribute(new.path, ACL))
     if stat.S_IMODE(os.fstat(new.descriptor).st_mode) != mode:  # FAT refuses any change.
         os.fchmod(new.descriptor, mode)
-
-
-def _acl_of(file: str | int) -> bytes:
-    try:
-        return os.getxattr(file, ACL)
-    except (AttributeError, OSError):
-        return b""

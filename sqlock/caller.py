@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 
 from runutils.common import program
-from runutils.common.cli import exits, messages
-from runutils.common.process import launch, loop
+from runutils.common.cli import exits
+from runutils.common.process import launch, loop, stack
 from runutils.common.process.guard import GuardedChild
 from runutils.common.process.launch import Command, DeadMansSwitch
 from runutils.common.system import descriptors, proc, signals
@@ -92,6 +92,6 @@ class Caller:
         loop.wait(lambda: self._keeper.done)
         status = os.waitstatus_to_exitcode(self._wait_status[0])
         if status < 0:
-            messages.report("lock-lost")
+            stack.report("lock-lost")
             raise exits.Failure(f"lost the lock: its keeper process was killed by signal {-status}")
         return status

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.exits import Failure
-from runutils.common.process import loop, tree
+from runutils.common.process import loop, stack, tree
 from runutils.common.process.launch import DeadMansSwitch
 from runutils.common.state import gates
 from runutils.common.system import proc, processes, signals
@@ -205,7 +205,7 @@ class Keeper:
         except (Failure, OSError) as error:
             is_silent = isinstance(error, NoAnswer)
             self._end_command(settings.grace_if_silent if is_silent else settings.grace_if_gone)
-            messages.report("lock-lost")
+            stack.report("lock-lost")
             raise Failure(f"lost the lock: {exits.explain(error)}") from None
         self.switch.disarm()
         records = settings.interval and self.status == 0 and not settings.counts_failed

@@ -1,12 +1,11 @@
-"""Whether a command's tree reads or writes, by Linux's counters in /proc/PID/io."""
+"""Whether a command's tree reads or writes, by the counters that Linux keeps."""
 
-import os
 import time
 from collections import Counter
 
 from runutils.common import suite
 from runutils.common.process.tree import Tree
-from runutils.common.system import proc
+from runutils.common.system import accounting, proc
 from runutils.common.system.processes import Process
 
 # What our own programs read and write while they wait is no work of the command's.
@@ -15,26 +14,6 @@ OURS = {*suite.COMMANDS, "lock-guard", "output-relay"}
 KEEPER = "lock-keeper"
 # Merely starting, as `sleep` does in a loop, reads headers in pieces smaller than this.
 START_UP_READ = 2048
-
-
-def _counts(pid: int, name: str) -> Counter[str]:
-    """Bytes written, bytes read and calls to read; empty if that file cannot be read."""
-    if not (words := proc.read(pid, name).split()):
-        return Counter()
-    field = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-    # Only the disk's counters see a mapped file, or a walk through directories.
-    written = field[b"wchar:"] + field[b"write_bytes:"]
-    read = field[b"rchar:"] + field[b"read_bytes:"]
-    return Counter(written=written, read=read, calls=field[b"syscr:"])
-
-
-def _of_live_threads(pid: int, total: Counter[str]) -> Counter[str]:
-    """The total without the threads that have ended, and the children that have been reaped."""
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return total
-    return sum((_counts(pid, f"task/{thread}/io") for thread in threads), Counter())
 
 
 def _exceeds_start_up(counts: Counter[str]) -> bool:
@@ -57,15 +36,16 @@ class Activity:
 
     def sample(self) -> None:
         members = self._tree.members()
-        names = {each.pid: os.fsdecode(proc.read(each.pid, "comm")).strip() for each in members}
+        names = {each.pid: proc.name_of(each.pid) for each in members}
         before, self._seen, self.hidden = self._seen, {}, []
         for process in members:
             if KEEPER in (names[process.pid], names.get(process.parent)):
                 continue
-            if not (total := _counts(process.pid, "io")):
+            if not (total := accounting.io_of(process.pid)):
                 self.hidden.append(process)
                 continue
-            live = _of_live_threads(process.pid, total)
+            if (live := accounting.io_of_live_threads(process.pid)) is None:
+                live = total
             own, ended = Counter() if names[process.pid] in OURS else live, total - live
             own_before, ended_before = before.get(process.identity, (Counter(), Counter()))
             has_read = process.identity in before and own["read"] > own_before["read"]

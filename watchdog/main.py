@@ -1,17 +1,16 @@
 """watchdog: kill a command that stalls."""
 
-import os
 import time
 
 from runutils.common import program
 from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.process.child import Child
 from runutils.common.process.launch import Command
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture, Sink
-from runutils.common.system import descriptors, proc, signals
+from runutils.common.system import descriptors, pipes, proc, signals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,14 +53,16 @@ class Watched(Sink):
     moved_at = 0.0
 
     def begin(self, pid: int, source: int) -> None:
-        self._splices = output.is_pipe(source) and output.is_pipe(self.destination)
+        self._is_between_pipes = pipes.is_pipe(source) and pipes.is_pipe(self.destination)
         self.moved_at = time.monotonic()
 
     def take(self, source: int) -> int:
         before, self.moved_at, count = self.moved_at, float("inf"), 0
         try:
             count = (
-                output.splice(source, self.destination) if self._splices else super().take(source)
+                output.move(source, self.destination)
+                if self._is_between_pipes
+                else super().take(source)
             )
         finally:
             self.moved_at = time.monotonic() if count else before
@@ -72,9 +73,9 @@ def watch(settings: Settings, child: Child, capture: Capture, streams: list[Watc
     """Wait until the command ends, or end it when it stalls."""
     left = idle = settings.idle
     interval = min(idle / 4, IO_INTERVAL) if settings.io else idle / 4
-    touched, held_at, activity = capture.touched_at(), time.monotonic(), None
+    touched, held_at, activity = capture.progress_at(), time.monotonic(), None
     while left > 0 and not child.wait(min(left, interval)):
-        if touched != (latest := capture.touched_at()):  # A wrapper inside is holding output.
+        if touched != (latest := capture.progress_at()):  # A wrapper inside is holding output.
             touched, held_at = latest, time.monotonic() - max(time.time() - latest, 0)
         progress = max(loop.resumed_at, held_at, *(stream.moved_at for stream in streams))
         # Without --io we look only during a silence, to learn whether it would have helped.
@@ -97,7 +98,9 @@ def watch(settings: Settings, child: Child, capture: Capture, streams: list[Watc
 
 
 def has_io_counters() -> bool:
-    return os.access("/proc/self/io", os.R_OK)
+    from runutils.common.system import accounting
+
+    return accounting.is_kept()
 
 
 def hint_for(settings: Settings, activity: "Activity | None") -> str:
@@ -116,41 +119,36 @@ def handle_stall(settings: Settings, child: Child, hint: str) -> None:
 
     missing = "output, reads or writes" if settings.io else "output"
     cause = f"no {missing} for {durations.show(settings.idle)}"
-    loop.announce(messages.say, f"stalled: {cause}; ending pid {child.pid}{hint}")
+    messages.say(f"stalled: {cause}; ending pid {child.pid}{hint}")
     child.tree()  # Note the descendants now, as the hook may orphan some.
     try:
         if settings.report:
-            loop.announce(show, tree_table(child, settings.command))
+            messages.write(tree_table(child, settings.command).encode())
         if settings.on_stall:
             hooks.run_script(settings.on_stall, {"WATCHDOG_PID": str(child.pid)}, settings.grace)
     finally:
         child.terminate(settings.signals, settings.grace)
-    messages.report("stalled")
+    stack.report("stalled")
 
 
 def tree_table(child: Child, command: Command) -> str:
     """The command's processes, each indented under its parent."""
+    from runutils.common.system import accounting
+
     members = child.tree().members()[::-1]
     pids = {process.pid for process in members}
     pending = [(process, "") for process in members if process.parent not in pids]
     table = f"{'PID':>7} STATE {'WCHAN':<22} COMMAND\n"
     while pending:
         process, indent = pending.pop()
-        channel = proc.read(process.pid, "wchan").decode().removeprefix("0") or "-"
-        words = os.fsdecode(proc.read(process.pid, "cmdline")).rstrip("\0").replace("\0", " ")
+        channel = accounting.wait_channel(process.pid) or "-"
+        words = " ".join(proc.command_line(process.pid)).rstrip()
         if not words:  # Linux shows none during exec, or once the first thread has exited.
             words = " ".join(command.words) if process.pid == child.pid else process.describe()
         table += f"{process.pid:>7} {process.state:<5} {channel:<22} "
         table += f"{indent}{messages.printable(words)}\n"
         pending += [(each, indent + "  ") for each in members if each.parent == process.pid]
     return table
-
-
-def show(table: str) -> None:
-    try:
-        output.write(2, table.encode())
-    except (BrokenPipeError, exits.Failure):
-        return  # The hook and the kill must go ahead.
 
 
 def watchdog(arguments: Arguments) -> int:

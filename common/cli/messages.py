@@ -1,22 +1,27 @@
-"""What a tool says: lines on stderr, and events to the wrapper that records the run."""
+"""What a tool says on stderr."""
 
 import os
-import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 _tool = "runutils"
 _verbose = False
 # A fault that has been said, and that the tool goes on despite.
 deferred = ""
-# The file that events go to, if a wrapper records this run; see `process.reports`.
-_report_file: int | None = None
-# The pid that events carry. A fork reports its own start in the name of its parent.
-_reporter = 0
+# What takes our lines in place of stderr, if anything; see `write_through`.
+_writer: "Callable[[bytes], None] | None" = None
 
 
 def speak_as(tool: str, verbose: bool = False) -> None:
     """Set the name that begins our messages, and whether `log` prints."""
     global _tool, _verbose, deferred
     _tool, _verbose, deferred = tool, verbose, ""
+
+
+def tool() -> str:
+    return _tool
 
 
 def is_verbose() -> bool:
@@ -39,11 +44,30 @@ def line(message: str) -> bytes:
     return f"{_tool}: {printable(message)}\n".encode()
 
 
-def say(message: str) -> None:
+def write_through(writer: "Callable[[bytes], None] | None") -> None:
+    """Give our lines to that function from now on, or with None write them directly again."""
+    global _writer
+    _writer = writer
+
+
+def write(lines: bytes) -> None:
+    if _writer:
+        _writer(lines)
+    else:
+        write_directly(lines)
+
+
+def write_directly(lines: bytes) -> None:
+    from runutils.common.system import pipes
+
     try:
-        os.write(2, line(message))
+        pipes.write_all(2, lines)
     except OSError:
         return  # There is nowhere left to complain.
+
+
+def say(message: str) -> None:
+    write(line(message))
 
 
 def defer(fault: str) -> None:
@@ -57,20 +81,3 @@ def defer(fault: str) -> None:
 def log(message: str) -> None:
     if _verbose:
         say(message)
-
-
-def report_to(descriptor: int | None) -> None:
-    global _report_file, _reporter
-    _report_file, _reporter = descriptor, os.getpid()
-
-
-def report_file() -> int | None:
-    return _report_file
-
-
-def report(event: str) -> None:
-    if _report_file is not None:
-        try:
-            os.write(_report_file, f"{_reporter} {time.monotonic()} {_tool} {event}\n".encode())
-        except OSError:
-            return

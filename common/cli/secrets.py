@@ -1,8 +1,7 @@
 """Keeping passwords in URLs, and URLs that are passwords, out of records, messages and ps."""
 
-import os
-
 from runutils.common import suite
+from runutils.common.system import proc
 
 _USER = r"://[^\s\0/:@\[]*:(?!\d+[/?#'\"),])"  # What follows `host:` is a port.
 _PATTERNS = (
@@ -29,17 +28,6 @@ def masked_words(words: list[str]) -> list[str]:
 
 def hide_from_ps() -> None:
     """Overwrite the secrets in this process's command line, where Linux lets us."""
-    try:
-        with open("/proc/self/cmdline", "rb") as file:
-            words = os.fsdecode(file.read()).split("\0")
-        if (shown := masked_words(words)) == words:
-            return
-        sizes = (len(os.fsencode(word)) for word in words)
-        padded = (
-            os.fsencode(new)[:size].ljust(size) for new, size in zip(shown, sizes, strict=True)
-        )
-        with open("/proc/self/stat", "rb") as stat, open("/proc/self/mem", "r+b") as memory:
-            memory.seek(int(stat.read().rpartition(b")")[2].split()[45]))  # arg_start
-            memory.write(b"\0".join(padded))
-    except OSError:
-        return
+    words = proc.command_line()
+    if words and (shown := masked_words(words)) != words:
+        proc.overwrite_command_line(shown)

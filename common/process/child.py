@@ -3,7 +3,7 @@
 import os
 
 from runutils.common.cli import exits, messages
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.process.launch import Command, DeadMansSwitch, Launch
 from runutils.common.system import signals
 from runutils.common.system.signals import signal
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         """Where a command's output goes, if not to our own streams; see `streams.capture`."""
 
         def open(self) -> dict[int, int]: ...
+        def notes(self) -> list[int]: ...
         def start(self, pid: int, send: Callable[[int], object]) -> None: ...
         def resize(self) -> None: ...
         def drain(self, timeout: float | None, give_up: Callable[[], bool]) -> bool: ...
@@ -57,7 +58,9 @@ class Child:
         stdin: int | None = None,
         before_exec: "Callable[[], None] | None" = None,
         switch: DeadMansSwitch | None = None,
+        start_threads: "Callable[[], None] | None" = None,
     ) -> None:
+        """The new process calls `before_exec`, but only once we have called `start_threads`."""
         self.ended = False
         # The signals so far that asked us to end.
         self.told_to_end: list[int] = []
@@ -72,15 +75,22 @@ class Child:
         self._job: JobControl | None = None
         self._tree: Tree | None = None
 
+        def get_ready(pid: int) -> None:
+            self.pid = pid
+            if output:
+                output.start(pid, self.send)
+            if start_threads:
+                start_threads()
+
         loop.start()
-        streams = output.open() if output else {}
-        self.pid = self._launch.start(
-            streams if stdin is None else {0: stdin, **streams}, before_exec
-        )
+        streams = {} if stdin is None else {0: stdin}
+        if output:
+            streams |= output.open()
+            self._launch.notes = output.notes()
+        has_threads = output or start_threads
+        self.pid = self._launch.start(streams, before_exec, get_ready if has_threads else None)
         loop.add_listener(self._on_signal)
         messages.log(f"started pid {self.pid}: {' '.join(command.words)}")
-        if output:
-            output.start(self.pid, self.send)
 
     def send(self, number: int) -> bool:
         """Signal the command's group. False if we are not allowed to."""
@@ -120,7 +130,7 @@ class Child:
         self._launch.close(self._status)
         messages.log(f"pid {self.pid} exited with status {self._status}")
         if self._killed_by and self._is_job:
-            messages.report("killed")
+            stack.report("killed")
         if self._output and not self._output.check():
             result.output = "partial"
         if not drained:

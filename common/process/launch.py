@@ -1,13 +1,12 @@
 """Starting a command: finding it, forking, and making the new process ready for exec."""
 
 import errno
-import fcntl
 import os
 import sys
 
 from runutils.common import suite
-from runutils.common.cli import exits, messages
-from runutils.common.process import loop
+from runutils.common.cli import exits
+from runutils.common.process import loop, stack
 from runutils.common.system import descriptors, proc
 from runutils.common.system.signals import signal
 
@@ -161,7 +160,7 @@ class DeadMansSwitch:
     """
 
     def __init__(self) -> None:
-        self.ends = os.pipe() if hasattr(fcntl, "F_SETSIG") else ()
+        self.ends: tuple[int, ...] = os.pipe()
 
     def arm(self, pid: int, foreground: bool) -> None:
         """Call it in the command's process before exec, so as to leave no moment uncovered."""
@@ -170,7 +169,7 @@ class DeadMansSwitch:
 
     def disarm(self) -> None:
         for end in self.ends:
-            fcntl.fcntl(end, fcntl.F_SETFL, 0)
+            descriptors.stop_signalling(end)
         self.let_go()
 
     def let_go(self) -> None:
@@ -188,29 +187,68 @@ class Launch:
         self._path = find(command.words[0])
         self._switch = switch or DeadMansSwitch()
         self._errors: tuple[int, ...] = ()
+        # The descriptors of the notes on the command's pipes; see `stack`.
+        self.notes: list[int] = []
         self._tool = tool_at(self._path)
         self._fuses = bool(self._tool) and _prepare_to_fuse(self._tool, self._path, command.words)
 
-    def start(self, streams: dict[int, int], before_exec: "Callable[[], None] | None") -> int:
-        """Start it with those descriptors as its standard streams, and return its pid."""
+    def start(
+        self,
+        streams: dict[int, int],
+        before_exec: "Callable[[], None] | None" = None,
+        get_ready: "Callable[[int], None] | None" = None,
+    ) -> int:
+        """Start it with those descriptors, by the numbers that it gets them at. Returns its pid.
+
+        The new process calls `before_exec`. We call `get_ready` with its pid, to start the threads
+        that serve it. It waits for that, so that it has done nothing if we cannot.
+        """
         if not before_exec and (pid := self._spawn(streams)):
+            self._get_ready(pid, get_ready)
             return pid
         # Carries errno if exec fails, which an exit status could not tell from the command's own.
         self._errors = os.pipe()
+        go_ahead = os.pipe() if get_ready else ()
+        try:
+            pid = self._fork(streams, before_exec, go_ahead)
+            self._get_ready(pid, get_ready)
+            if go_ahead:
+                os.write(go_ahead[1], b"!")
+        finally:
+            for end in go_ahead:
+                os.close(end)
+        os.sched_yield()  # The child is often queued behind us, and our next steps can wait.
+        return pid
+
+    def _fork(
+        self,
+        streams: dict[int, int],
+        before_exec: "Callable[[], None] | None",
+        go_ahead: tuple[int, ...],
+    ) -> int:
         try:
             pid = os.fork()
         except OSError as error:
             self.close(0)
             raise exits.cannot("fork", self._command.words[0], error) from None
         if pid == 0:
-            self._exec(streams, before_exec)
+            self._exec(streams, before_exec, go_ahead)
         if not (self._command.foreground or self._command.session):
             try:
                 os.setpgid(pid, pid)  # Both sides do it, so that neither waits for the other.
             except OSError:
                 pass
-        os.sched_yield()  # The child is often queued behind us, and our next steps can wait.
         return pid
+
+    def _get_ready(self, pid: int, get_ready: "Callable[[int], None] | None") -> None:
+        try:
+            if get_ready:
+                get_ready(pid)
+        except exits.Failure:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+            self.close(0)
+            raise
 
     def _spawn(self, streams: dict[int, int]) -> int:
         """Returns 0 if it takes a fork to start the command, or to tell why it cannot start."""
@@ -235,7 +273,10 @@ class Launch:
         return pid
 
     def _exec(
-        self, streams: dict[int, int], before_exec: "Callable[[], None] | None"
+        self,
+        streams: dict[int, int],
+        before_exec: "Callable[[], None] | None",
+        go_ahead: tuple[int, ...],
     ) -> "NoReturn":
         try:
             if self._command.session:
@@ -246,14 +287,14 @@ class Launch:
             os.environ.update(self._command.variables)
             for number, descriptor in streams.items():
                 os.dup2(descriptor, number)
+            if go_ahead:
+                os.close(go_ahead[1])
+                if not os.read(go_ahead[0], 1):
+                    os._exit(exits.FAILED)  # Our parent has died.
             if before_exec:
                 before_exec()
-            if self._command.is_job and messages.report_file():
-                names = (word.rpartition("/")[2] for word in self._command.words)
-                is_certain = not self._tool and suite.COMMANDS.keys().isdisjoint(names)
-                messages.report(f"start {os.getpid()} {is_certain:d}")
-                if not (is_certain or self._tool) and os.path.exists(descriptors.REPORTS):
-                    os.set_inheritable(descriptors.REPORTS, True)
+            if self._command.is_job:
+                self._enter_stack()
             loop.restore()
             if self._fuses:
                 _become_tool(self._tool, self._path, self._command.words)
@@ -262,6 +303,14 @@ class Launch:
             os.write(self._errors[1], bytes([error.errno or errno.EINVAL]))
         finally:
             os._exit(exits.CANNOT_RUN)
+
+    def _enter_stack(self) -> None:
+        """Report the start, and leave a wrapper further in what it needs to talk to us."""
+        may_be_wrapper = bool(self._tool) or stack.may_be_wrapper(self._command.words)
+        stack.report_start(may_be_wrapper)
+        if may_be_wrapper:
+            for descriptor in *stack.shared_descriptors(), *self.notes:
+                os.set_inheritable(descriptor, True)
 
     def close(self, status: int) -> None:
         """The process has ended with that status. Raises CannotStart if exec had failed."""

@@ -3,13 +3,16 @@
 Our standard streams are shared with other processes, so they cannot be made non-blocking, and no
 call polls for a lock. A thread for each such wait keeps the main thread free to forward a signal
 or meet a deadline. Signals stay blocked and are taken one by one, so nothing runs in a handler.
+
+A limit on processes may refuse a thread at any moment, and that must not end a running command.
+So the threads that a command needs are started before it is, and whatever comes later can do
+without one: a timeout is then met by polling, and a blocking call is made by the main thread.
 """
 
 import _thread
-import os
 import time
 
-from runutils.common.cli import exits
+from runutils.common.cli import exits, messages
 from runutils.common.system import signals
 from runutils.common.system.signals import signal
 
@@ -19,10 +22,9 @@ if TYPE_CHECKING:
 
 # How long output that is under way may hold up a tool that was told to end.
 PARTING_GRACE = 2.0
-_SENT_BY_KERNEL = 0x80
-# Python ignores these two. We forward those that others send, and drop those of our own writes.
-_FROM_WRITES = (signal.SIGPIPE, signal.SIGXFSZ)
 _THREAD_STACK = 512 * 1024
+# How often we look for signals while a timeout has no thread to keep it.
+_POLL_INTERVAL = 0.01
 
 _listeners: "list[Callable[[int, bool], None]]" = []
 # When we last went on after being suspended.
@@ -32,16 +34,19 @@ _watched: set[int] = set()
 _entry_mask: "Iterable[int]" = ()
 _child_signal_was_ignored = False
 _main_thread = 0
+_was_told_to_end = False
+
+
+class NoThread(exits.Failure):
+    """The system has refused us a thread."""
 
 
 def start() -> None:
     """From here on, signals take effect only inside `wait`."""
-    global _entry_mask, _child_signal_was_ignored, _main_thread
+    global _entry_mask, _child_signal_was_ignored, _main_thread, _outbox
     if _watched:
         return
-    _watched.update((signal.SIGCHLD, signal.SIGCONT))
-    if hasattr(signal, "sigwaitinfo"):
-        _watched.update(_FROM_WRITES)
+    _watched.update((signal.SIGCHLD, signal.SIGCONT, *signals.FROM_WRITES))
     for number in (*signals.FORWARDED, *signals.STOPS):
         if signal.getsignal(number) != signal.SIG_IGN:
             _watched.add(number)
@@ -51,6 +56,8 @@ def start() -> None:
     _child_signal_was_ignored = before == signal.SIG_IGN
     _main_thread = _thread.get_ident()
     _thread.stack_size(_THREAD_STACK)
+    _outbox = _Outbox()
+    messages.write_through(_outbox.send)
 
 
 def restore() -> None:
@@ -61,6 +68,7 @@ def restore() -> None:
         )
         _watched.clear()
         _listeners.clear()
+        messages.write_through(None)
         signal.pthread_sigmask(signal.SIG_SETMASK, _entry_mask)
 
 
@@ -84,21 +92,40 @@ def wake() -> None:
     signal.pthread_kill(_main_thread, signal.SIGCHLD)
 
 
+def _start_thread(work: "Callable[[], None]") -> None:
+    # A thread inherits this mask, which leaves every signal to the main thread.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        _thread.start_new_thread(work, ())
+    except RuntimeError as error:
+        raise NoThread(f"{error}: too many processes, or too little memory") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class Task:
     """A blocking call on a thread of its own."""
 
-    def __init__(self, work: "Callable[..., object]", *arguments: object) -> None:
+    def __init__(
+        self, work: "Callable[..., object]", *arguments: object, needs_thread: bool = True
+    ) -> None:
+        """If no thread can be had, raise NoThread; or without `needs_thread`, make the call now."""
         self.done = False
         self.error: BaseException | None = None
         start()
-        # A thread inherits this mask, which leaves every signal to the main thread.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            _thread.start_new_thread(self._run, (lambda: work(*arguments),))
-        except RuntimeError as error:
-            raise exits.Failure(f"{error}: too many processes, or too little memory") from None
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _start_thread(lambda: self._run(lambda: work(*arguments)))
+        except NoThread:
+            if needs_thread:
+                raise
+            self._run_here(lambda: work(*arguments))
+
+    def _run_here(self, work: "Callable[[], object]") -> None:
+        # Nobody takes signals meanwhile. Those that would end us in any case must still do so.
+        ending = () if _listeners else _watched.intersection(signals.ENDING)
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, ending)
+        self._run(work)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _run(self, work: "Callable[[], object]") -> None:
         try:
@@ -138,7 +165,10 @@ def wait(condition: "Callable[[], object]", timeout: float | None = None) -> boo
     if condition() or (timeout is not None and timeout <= 0):
         return bool(condition())
     cancel = Semaphore()
-    clock = None if timeout is None else Task(cancel.wait, timeout)
+    try:
+        clock = None if timeout is None else Task(cancel.wait, timeout)
+    except NoThread:
+        return _wait_by_polling(condition, deadline_after(timeout))
     try:
         while not condition():
             if clock and clock.done:
@@ -150,6 +180,15 @@ def wait(condition: "Callable[[], object]", timeout: float | None = None) -> boo
         cancel.post()
 
 
+def _wait_by_polling(condition: "Callable[[], object]", deadline: float | None) -> bool:
+    while not condition():
+        if (left := remaining(deadline)) == 0:
+            return False
+        time.sleep(sooner(left, _POLL_INTERVAL))
+        _handle_pending()
+    return True
+
+
 def sleep(seconds: float) -> None:
     wait(lambda: False, seconds)
 
@@ -159,7 +198,7 @@ def call(work: "Callable[..., object]", *arguments: object, timeout: float | Non
     if not _watched and timeout is None:
         work(*arguments)
         return True
-    task = Task(work, *arguments)
+    task = Task(work, *arguments, needs_thread=timeout is not None)
     wait(lambda: task.done, timeout)
     task.check()
     return task.done
@@ -177,9 +216,52 @@ def deliver(task: Task, timeout: float | None = None) -> bool:
     return task.done
 
 
-def announce(say: "Callable[[str], None]", message: str) -> None:
-    """Say why we are about to kill, without letting a stalled stderr prevent the kill."""
-    call(say, message, timeout=PARTING_GRACE)
+class _Outbox:
+    """Our own messages on their way to stderr, whose reader may have stalled.
+
+    The main thread must not block there: it could then neither forward a signal, nor meet a
+    timeout, nor free a lock. So a thread writes each message. Its sender waits a moment for that,
+    which keeps it in order with the command's output. After that moment, messages queue up.
+    """
+
+    _PATIENCE = 1.0
+    _MOST_QUEUED = 10_000
+
+    def __init__(self) -> None:
+        self.queued: list[bytes] = []
+        self._is_writing = False
+        self._mutex = _thread.allocate_lock()
+
+    def send(self, lines: bytes) -> None:
+        with self._mutex:
+            if len(self.queued) < self._MOST_QUEUED:
+                self.queued.append(lines)
+            if self._is_writing:
+                return
+            self._is_writing = True
+        written = Semaphore()
+        Task(self._write_queued, written, needs_thread=False)
+        written.wait(self._PATIENCE)
+
+    def _write_queued(self, written: Semaphore) -> None:
+        while True:
+            messages.write_directly(self.queued[0])
+            with self._mutex:
+                del self.queued[0]
+                if not self.queued:
+                    self._is_writing = False
+                    break
+        written.post()
+
+
+_outbox = _Outbox()
+
+
+def flush_messages() -> None:
+    """Before we exit, wait for our messages. Once told to end, we give them only a moment."""
+    if _watched and _outbox.queued:
+        _listeners.clear()
+        wait(lambda: not _outbox.queued, PARTING_GRACE if _was_told_to_end else None)
 
 
 def remaining(deadline: float | None) -> float | None:
@@ -200,14 +282,11 @@ def _handle_pending() -> None:
 
 
 def _handle_next() -> None:
-    global resumed_at
-    if hasattr(signal, "sigwaitinfo"):
-        info = signal.sigwaitinfo(_watched)
-        number, from_terminal = info.si_signo, info.si_code == _SENT_BY_KERNEL
-        if number in _FROM_WRITES and info.si_pid == os.getpid():
-            return
-    else:
-        number, from_terminal = signal.sigwait(_watched), False
+    global resumed_at, _was_told_to_end
+    if not (taken := signals.take(_watched)):
+        return
+    number, from_terminal = taken
+    _was_told_to_end |= number in signals.ENDING
     if number == signal.SIGCONT:
         resumed_at = time.monotonic()
     for listener in _listeners[:]:

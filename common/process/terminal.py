@@ -7,6 +7,7 @@ then do we lend it, so that a pager beside us or xargs above us keeps the termin
 import fcntl
 import os
 import stat
+from contextlib import suppress
 
 from runutils.common.process import loop
 from runutils.common.system import proc, processes, signals
@@ -110,8 +111,9 @@ class JobControl:
         try:
             fcntl.lockf(tty, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         except (BlockingIOError, PermissionError):
-            self._turn = loop.Task(fcntl.lockf, tty, fcntl.LOCK_EX, 1, byte)
-            return False
+            with suppress(loop.NoThread):  # Without one, we share the terminal.
+                self._turn = loop.Task(fcntl.lockf, tty, fcntl.LOCK_EX, 1, byte)
+                return False
         except OSError:
             pass  # This system does not lock terminals.
         self._has_turn = True

@@ -89,11 +89,11 @@ class Tree:
         for number in sequence[:-1]:
             send(number)
             send(signal.SIGCONT)
-            loop.announce(messages.log, f"sent SIG{signals.name(number)}")
+            messages.log(f"sent SIG{signals.name(number)}")
             if self._wait_until_gone(grace):
                 return
         if self._kill():
-            loop.announce(messages.log, "sent SIGKILL")
+            messages.log("sent SIGKILL")
         deadline = time.monotonic() + _KILL_TIMEOUT
         while not self._wait_until_gone(_POLL_INTERVAL):
             self._kill()

@@ -2,7 +2,7 @@
 
 from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.options import Arguments, Option, whole_number
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 
 OPTIONS = (
     Option("-w --wait"),
@@ -33,17 +33,17 @@ class Gate:
     def turn_away(self, reason: str) -> int:
         """Say what this mode says when the command does not get to run, and return the status."""
         if self.waits:
-            messages.report("timeout")
+            stack.report_turned_away("timeout")
             messages.say(f"timed out after {durations.show(self._timeout or 0)}: {reason}")
             return exits.TIMED_OUT
         if self._skips:
-            messages.report("skipped")
+            stack.report_turned_away("skipped")
             messages.log(f"skipping: {reason}")
             return self._busy_status or 0
         return self.refuse(reason)
 
     def refuse(self, reason: str) -> int:
-        messages.report("refused")
+        stack.report_turned_away("refused")
         messages.say(reason)
         return exits.FAILED if self._busy_status is None else self._busy_status
 
@@ -51,6 +51,6 @@ class Gate:
 def fail_if_stuck(reason: str, age: float, limit: float | None) -> None:
     """For --stuck: `age` is how long the lock has been held."""
     if limit is not None and age > limit:
-        messages.report("refused")
+        stack.report_turned_away("refused")
         held, most = durations.show(age), durations.show(limit)
         raise exits.Failure(f"{reason} for {held}: stuck for more than {most}")

@@ -1,14 +1,13 @@
 """Carrying a command's stdout and stderr from their pipes to sinks."""
 
 import errno
-import fcntl
 import os
 import select
 
 from runutils.common.cli import exits
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.streams import output
-from runutils.common.system import descriptors
+from runutils.common.system import descriptors, pipes
 from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
@@ -113,24 +112,21 @@ class Pump:
 
     def _feed_sink(self, stop: int | None) -> None:
         sink = self.sink
-        poller = select.poll()
-        poller.register(self.source, select.POLLIN)
-        if stop is not None:
-            poller.register(stop, select.POLLIN)
-        if sink.destination is not None and output.is_pipe(sink.destination) and not self._is_pty:
-            poller.register(sink.destination, 0)
+        sources = [self.source] if stop is None else [self.source, stop]
+        to_pipe = sink.destination is not None and pipes.is_pipe(sink.destination)
+        written = sink.destination if to_pipe and not self._is_pty else None
+        poller = pipes.Poller(dict.fromkeys(sources, select.POLLIN), written)
         enough = None
         while not self.abandoned:
             if loop.remaining(sink.flush_at) == 0:
                 sink.flush()
-            timeout = loop.remaining(sink.flush_at)
-            ready = dict(poller.poll(None if timeout is None else timeout * 1000))
+            ready = poller.wait(loop.remaining(sink.flush_at))
             events = ready.get(self.source, 0)
-            if sink.destination in ready and events != select.POLLHUP:
+            if written in ready and not self._has_ended(events):
                 raise BrokenPipeError
             if stop in ready and not (events & select.POLLHUP or self.abandoned):
                 if enough is None:  # A pseudo-terminal tells of only a part of what it holds.
-                    waiting = output.BLOCK if self._is_pty else output.bytes_waiting(self.source)
+                    waiting = output.BLOCK if self._is_pty else pipes.bytes_waiting(self.source)
                     enough = self._moved + waiting
                 if not events or self._moved >= enough:
                     self.left_open = True
@@ -138,6 +134,18 @@ class Pump:
             if events and not self._take():
                 self.complete = True
                 return
+
+    def _has_ended(self, events: int) -> bool:
+        """A BSD calls a pipe readable at its end too, so only its count of bytes can tell."""
+        return bool(events & select.POLLHUP) and not pipes.bytes_waiting(self.source)
+
+    def take_waiting(self) -> None:
+        """Feed the sink from the calling thread, until the source is empty for now."""
+        try:
+            while pipes.poll(self.source, select.POLLIN) and self._take():
+                pass
+        except (BrokenPipeError, exits.Failure):
+            return  # The command's next output meets the same fault.
 
     def _take(self) -> int:
         try:
@@ -147,19 +155,19 @@ class Pump:
                 return 0  # How a pseudo-terminal says that its last writer is gone.
             raise
         if count and self.sink.holds:
-            output.show_progress(self.stream)
-        if self._moved < output.BULK <= self._moved + count:
+            stack.show_progress(self.stream)
+        if self._moved < pipes.BULK <= self._moved + count:
             self._prepare_for_bulk()
         self._moved += count
         return count
 
     def _prepare_for_bulk(self) -> None:
-        output.widen(self.source)
+        pipes.widen(self.source)
         if self.sink.destination is not None:
-            output.widen(self.sink.destination)
+            pipes.widen(self.sink.destination)
         # Once it has freed something this large, glibc stops giving each block's memory back to
         # the kernel, to be faulted in again for the next. These pages are never touched.
-        bytes(4 * output.BULK)
+        bytes(4 * pipes.BULK)
 
 
 class Capture:
@@ -174,12 +182,11 @@ class Capture:
     ) -> None:
         self._sinks = {1: stdout, 2: stderr}
         self._pty = pty
-        self._lazy = lazy and not pty and hasattr(fcntl, "F_SETSIG")
+        self._lazy = lazy and not pty
         self._linger = _linger()
         # For each sink: its first stream, our end, and the command's.
         self._ends: dict[Sink, tuple[int, int, int]] = {}
-        # Where to see the flags on the command's ends. The ends of a pipe share them.
-        self._flagged: list[int | str] = []
+        self._stand_ins: list[stack.StandIn] = []
         self._pumps: dict[Pump, loop.Task] = {}
         self._idle: list[Pump] = []
 
@@ -190,11 +197,14 @@ class Capture:
             if sink is not None and not descriptors.was_closed(number):
                 if sink not in self._ends:
                     source, writer = self._open_ends()
-                    output.stand_in(writer, number, sink.kind)
-                    self._flagged.append(os.ttyname(writer) if self._pty else source)
+                    self._stand_ins.append(stack.StandIn(writer, source, number, sink.kind))
                     self._ends[sink] = number, source, writer
                 streams[number] = self._ends[sink][2]
         return streams
+
+    def notes(self) -> list[int]:
+        """The descriptors of the notes that tell a wrapper inside what those streams are."""
+        return [each.note for each in self._stand_ins if each.note is not None]
 
     def _open_ends(self) -> tuple[int, int]:
         if self._pty:
@@ -203,11 +213,11 @@ class Capture:
             return pty.open_for_output()
         source, writer = os.pipe()
         if self._lazy:
-            descriptors.signal_on_io(source, signal.SIGCHLD, os.getpid())
+            self._lazy = descriptors.signal_on_io(source, signal.SIGCHLD, os.getpid())
         return source, writer
 
     def start(self, pid: int, send: "Callable[[int], object]") -> None:
-        """The command has started, and `send` signals it."""
+        """The command is about to start, and `send` signals it."""
         # Closing a terminal raises no SIGPIPE, as closing a pipe would have.
         on_reader_gone = (lambda: send(signal.SIGPIPE)) if self._pty else None
         self._stop, self._stop_writer = os.pipe()
@@ -224,13 +234,23 @@ class Capture:
 
     def _wake_pumps(self, *_signal: object) -> None:
         for pump in self._idle[:]:
-            if (events := output.poll(pump.source, select.POLLIN)) or self._stop_writer < 0:
+            events = pipes.poll(pump.source, select.POLLIN)
+            if events == select.POLLHUP:
                 self._idle.remove(pump)
-                if events == select.POLLHUP:
-                    os.close(pump.source)
-                else:
-                    fcntl.fcntl(pump.source, fcntl.F_SETFL, 0)
-                    self._pumps[pump] = loop.Task(pump.run, self._stop)
+                os.close(pump.source)
+            elif events or self._stop_writer < 0:
+                self._start_late(pump)
+
+    def _start_late(self, pump: Pump) -> None:
+        is_running = self._stop_writer >= 0
+        descriptors.stop_signalling(pump.source)
+        try:
+            self._pumps[pump] = loop.Task(pump.run, self._stop, needs_thread=is_running)
+        except loop.NoThread:
+            descriptors.signal_on_io(pump.source, signal.SIGCHLD, os.getpid())
+            pump.take_waiting()
+        else:
+            self._idle.remove(pump)
 
     def resize(self) -> None:
         """Our terminal has changed its size."""
@@ -240,15 +260,9 @@ class Capture:
             for _, master, _ in self._ends.values():
                 pty.copy_size(master)
 
-    def touched_at(self) -> float:
-        """When a wrapper inside last called `output.show_progress`, by the wall clock."""
-        times = [0.0]
-        for end in self._flagged:
-            try:
-                times.append(os.stat(end).st_mtime)
-            except OSError:
-                continue  # That stream has ended.
-        return max(times)
+    def progress_at(self) -> float:
+        """When a wrapper inside last showed that it holds new output, by the wall clock."""
+        return max((each.progress_at() for each in self._stand_ins), default=0.0)
 
     def stop(self) -> bool:
         """Take only what has been written by now. Returns whether the sinks have all of that."""
@@ -269,11 +283,13 @@ class Capture:
         if self._stop_writer >= 0:
             deadline = loop.deadline_after(timeout)
             # If a wrapper inside has lingered already, a stack would otherwise add up the waits.
-            if not any(output.has_flags(end, output.RELAYED) for end in self._flagged):
+            if not any(each.was_awaited() for each in self._stand_ins):
                 most = None if timeout is None else max(timeout, LINGER)
                 loop.wait(lambda: drained() or give_up(), loop.sooner(most, self._linger))
             self.stop()
             loop.wait(lambda: drained() or give_up(), loop.remaining(deadline))
+        for each in self._stand_ins:
+            each.close()
         if loop.wait(drained, loop.PARTING_GRACE):
             os.close(self._stop)
             return True

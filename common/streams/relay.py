@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from runutils.common.cli import exits
-from runutils.common.process import loop
+from runutils.common.process import loop, stack
 from runutils.common.streams import output
 from runutils.common.system import descriptors, proc
 
@@ -12,7 +12,7 @@ from runutils.common.system import descriptors, proc
 def start(source: int, destination: int | None, carry: Callable[[], None]) -> None:
     """Call `carry` in a process with a session of its own, which ends with the stream."""
     if destination is not None:
-        output.add_flag(destination, output.RELAYED)
+        stack.show_awaited(destination)
     # Stdout is known for a log by being the same as stderr, so both then stay open.
     streams = [1, 2] if destination == 1 and output.same_destination(1, 2) else [destination]
     with exits.TryingTo("fork", "relay"):

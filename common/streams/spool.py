@@ -11,9 +11,15 @@ IN_MEMORY = 4 * 1024 * 1024
 _SPOOL = "spool to a temporary file"
 
 
-def _directory() -> str:
-    # Unlike /tmp, /var/tmp is hardly ever in RAM.
-    return os.environ.get("TMPDIR") or "/var/tmp"
+def _open_file() -> tuple[int, str]:
+    """A new file with no name, and its directory."""
+    if not (directory := os.environ.get("TMPDIR")):
+        try:  # Unlike /tmp, /var/tmp is hardly ever in RAM. But a container's may be read-only.
+            return descriptors.open_unlinked("/var/tmp", "runutils"), "/var/tmp"
+        except OSError:
+            directory = "/tmp"
+    with exits.TryingTo(_SPOOL, directory):
+        return descriptors.open_unlinked(directory, "runutils"), directory
 
 
 class Spool(Sink):
@@ -22,30 +28,31 @@ class Spool(Sink):
         self.size = 0
         self._memory = bytearray()
         self._file: int | None = None
+        self._directory = ""
 
     def write(self, data: bytes) -> None:
         """Append all of the data or, on Failure, none of it."""
         if self._file is None and self.size + len(data) <= IN_MEMORY:
             self._memory += data
         else:
-            with exits.TryingTo(_SPOOL, _directory()):
-                output.write_at(self._spill(), data, self.size)
+            file = self._spill()
+            with exits.TryingTo(_SPOOL, self._directory):
+                output.write_at(file, data, self.size)
         self.size += len(data)
 
     def as_input(self) -> int:
         """The file of what is held, for a command to read. No `write` may have failed."""
-        with exits.TryingTo(_SPOOL, _directory()):
-            return self._spill()
+        return self._spill()
 
     def _spill(self) -> int:
         """The file that holds everything, made now if there is none."""
         if self._file is None:
-            descriptor = descriptors.open_unlinked(_directory(), "runutils")
+            descriptor, self._directory = _open_file()
             try:
                 output.write_at(descriptor, self._memory, 0)
-            except OSError:
+            except OSError as error:
                 os.close(descriptor)
-                raise
+                raise exits.cannot(_SPOOL, self._directory, error) from None
             self._file, self._memory = descriptor, bytearray()
         return self._file
 

@@ -1,16 +1,15 @@
-"""What this process inherits: its open files, and its ancestors, whose files Linux shows."""
+"""This process's open files: listing them, closing them, and making ones that have no name."""
 
 import fcntl
 import os
-
-from runutils.common.system import proc
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container
 
-# Where a wrapper keeps the file that its stack reports to, and that file's name; see reports.py.
-REPORTS, REPORTS_NAME = 237, "runutils-reports"
+# Whether `reading.copy_waiting` has a way on this system.
+CAN_PEEK = sys.platform == "linux"
 
 _closed_streams: list[int] = []
 
@@ -51,10 +50,6 @@ def reopen(descriptor: int) -> int | None:
         return None
 
 
-def in_ancestors(descriptor: int) -> list[str]:
-    return [proc.descriptor_path(pid, descriptor) for pid in proc.visible_ancestors()]
-
-
 def _maybe_open() -> list[int]:
     try:
         return list(map(int, os.listdir("/proc/self/fd")))
@@ -90,11 +85,53 @@ def pass_on(descriptor: int) -> None:
     fcntl.fcntl(descriptor, fcntl.F_DUPFD, 10)
 
 
-def signal_on_io(descriptor: int, number: int, target: int) -> None:
-    """Have Linux signal a process, or a group if negative, when the pipe's other end acts."""
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
-    fcntl.fcntl(descriptor, fcntl.F_SETSIG, number)
-    fcntl.fcntl(descriptor, fcntl.F_SETOWN, target)
+def signal_on_io(descriptor: int, number: int, target: int) -> bool:
+    """Have a process signalled, or a group if negative, when the pipe's other end acts.
+
+    Returns False if the system cannot. POSIX has no way to choose the signal.
+    """
+    if sys.platform == "linux":
+        try:
+            # In any other order, gVisor sends the signal at once.
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, number)
+            fcntl.fcntl(descriptor, fcntl.F_SETOWN, target)
+        except OSError:
+            return False
+        return True
+    return False
+
+
+def stop_signalling(descriptor: int) -> None:
+    """Undo `signal_on_io`."""
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+
+
+def open_in_memory(name: str, data: bytes) -> int | None:
+    """A small file with that data and no path, or None if there is nowhere to make one.
+
+    Linux needs no directory for it. The POSIX way is a temporary file.
+    """
+    if sys.platform == "linux":
+        try:
+            return _filled(os.memfd_create(name), data)
+        except (OSError, AttributeError):  # Not every build of Python has the call.
+            pass
+    for directory in "/dev/shm", os.environ.get("TMPDIR") or "/tmp", "/tmp", "/var/tmp":
+        try:
+            return _filled(open_unlinked(directory, name), data)
+        except OSError:
+            continue
+    return None
+
+
+def _filled(descriptor: int, data: bytes) -> int:
+    try:
+        os.write(descriptor, data)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def open_unlinked(directory: str, name: str) -> int:

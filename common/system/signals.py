@@ -1,6 +1,7 @@
-"""Signals: their names, the sets that wrappers act on, and dying of one."""
+"""Signals: their names, the sets that wrappers act on, taking one, and dying of one."""
 
 import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +22,23 @@ STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _NOT_FORWARDED = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGCONT, signal.SIGURG)
 FORWARDED = {*signal.valid_signals()}.difference(_NOT_FORWARDED, STOPS)
 DEFAULT_SEQUENCE: list[int] = [signal.SIGTERM, signal.SIGKILL]
+# Python ignores these two. We forward those that others send, and drop those of our own writes.
+# POSIX's sigwait does not tell who sent a signal, so there they stay ignored.
+FROM_WRITES = (signal.SIGPIPE, signal.SIGXFSZ) if sys.platform == "linux" else ()
+_SENT_BY_KERNEL = 0x80
+
+
+def take(blocked: set[int]) -> tuple[int, bool] | None:
+    """Wait for one of these signals. Returns it, and whether it is known to be the terminal's.
+
+    Returns None for one that a write of our own has raised.
+    """
+    if sys.platform == "linux":
+        info = signal.sigwaitinfo(blocked)
+        if info.si_signo in FROM_WRITES and info.si_pid == os.getpid():
+            return None
+        return info.si_signo, info.si_code == _SENT_BY_KERNEL
+    return signal.sigwait(blocked), False
 
 
 def asks_to_end(number: int) -> bool:

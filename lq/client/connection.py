@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
 
 from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Arguments
-from runutils.common.streams import output
+from runutils.common.system import pipes
 from runutils.lq import tokens
 
 Answer = TypeVar("Answer")
@@ -193,7 +193,7 @@ class Server:
             return HTTPConnection(self._host, self._port, timeout)
         if connection.sock:
             connection.sock.settimeout(timeout)
-            if output.poll(connection.sock.fileno(), select.POLLIN):
+            if pipes.poll(connection.sock.fileno(), select.POLLIN):
                 connection.close()  # The server has closed it, so have it connect again.
         connection.timeout = timeout
         return connection

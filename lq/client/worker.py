@@ -18,7 +18,7 @@ from runutils.common.streams import output
 from runutils.common.streams.capture import Capture, Sink
 from runutils.common.streams.pty import NO_PAGERS
 from runutils.common.streams.status import Status
-from runutils.common.system import signals
+from runutils.common.system import pipes, signals
 from runutils.common.system.signals import signal
 from runutils.lq.client.connection import counts_of
 from runutils.lq.client.leases import Lease, Leases, Outcome
@@ -207,7 +207,7 @@ class Worker:
         if status == 0:
             self._failed_in_a_row = 0
             return Outcome("done", status, seconds)
-        if not (output.has_reader(1) and output.has_reader(2)):
+        if not (pipes.has_reader(1) and pipes.has_reader(2)):
             self._stop(self._stop_signal or signal.SIGPIPE)
             return Outcome()
         outcome = Outcome("failed", status, seconds, run.stderr.kept)
