@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import time
 
 from runutils.common.cli import exits
 from runutils.common.jobs.queuedir import Queue
@@ -49,16 +48,12 @@ class Watch:
         self._subscribe(self._queue.state)
         if self._writes:
             self._subscribe(self._queue.descriptor)
-        try:
-            if not self._has_event:
-                if not self._watch_locks(names):
-                    timeout = loop.sooner(timeout, POLL_LOCKS)
-                if self._must_poll:
-                    timeout = loop.sooner(timeout, POLL_ALL)
-            loop.wait(lambda: self._has_event, timeout)
-        except exits.Failure:
-            time.sleep(POLL_ALL)  # The limit on processes leaves no room for a thread.
-            loop.wait(lambda: True)
+        if not self._has_event:
+            if not self._watch_locks(names):
+                timeout = loop.sooner(timeout, POLL_LOCKS)
+            if self._must_poll:
+                timeout = loop.sooner(timeout, POLL_ALL)
+        loop.wait(lambda: self._has_event, timeout)
         self._has_event = False
 
     def _watch_locks(self, names: list[str]) -> bool:
@@ -69,8 +64,7 @@ class Watch:
                 try:
                     self._threads[name] = loop.Task(_wait_for_unlock, log)
                 except exits.Failure:
-                    os.close(log)
-                    raise
+                    os.close(log)  # The limit on processes leaves no room for a thread.
         return self._threads.keys() >= set(names)
 
     def close(self) -> None:

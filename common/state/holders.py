@@ -64,7 +64,7 @@ def find(lock: str, flocks: dict[tuple[int, int], int] | None = None) -> Holder 
         with open_to_read(lock + SUFFIX) as record:
             for byte in _HOLDER, GUARD:
                 if (pid := kernel.owner_of_byte(record.fileno(), byte)) is not None:
-                    text = os.fsdecode(record.read(_LONGEST_RECORD))
+                    text = os.fsdecode(os.pread(record.fileno(), _LONGEST_RECORD, 0))
                     if kernel.PIDS_ARE_HOST_WIDE and byte == _HOLDER and text.strip().isdecimal():
                         pid = int(text)
                     return Holder(pid, text, os.fstat(record.fileno()).st_mtime)

@@ -171,7 +171,8 @@ def find(pid: int) -> Process | None:
 
 def start_times() -> dict[int, float]:
     """When each process started, by ps: on the wall clock, and to within a second."""
-    rows, now = _ps("-A", "-o", "pid=", "-o", "etime="), time.time()
+    now = time.time()
+    rows = _ps("-A", "-o", "pid=", "-o", "etime=")
     times = {}
     for pid, elapsed in (row for row in rows if len(row) == 2):
         # [[DAYS-]HOURS:]MINUTES:SECONDS, or a dash if it is unknown

@@ -17,8 +17,9 @@ from runutils.common.system.signals import signal
 from runutils.nq.commands.wait import unfinished
 
 GRACE = 5.0
-# How far ps may be from the record on when a process started, in seconds. It knows only whole ones.
-_START_TOLERANCE = 2.0
+# How much before or after the record's time ps may say that a job's process started, in seconds.
+# It is forked before it gets the queue's lock, and ps knows only whole seconds.
+_EARLIEST, _LATEST = -30.0, 2.0
 _start_times = cache(processes.start_times)
 
 
@@ -104,7 +105,7 @@ def _has_log(pid: int, log: os.stat_result) -> bool:
 def _matches_in_ps(job: Job) -> bool:
     """Whether the process started when the job's did, or one of its session has the job's id."""
     forked = (job.started if job.record.is_list else job.queued) / 1000
-    if (started := _start_times().get(job.pid)) and abs(started - forked) <= _START_TOLERANCE:
+    if (started := _start_times().get(job.pid)) and _EARLIEST <= started - forked <= _LATEST:
         return True
     members = processes.in_session(job.pid)
     return any(processes.shows_variable(member, "NQJOBID", job.id) for member in members)

@@ -6,10 +6,18 @@ import os
 import pytest
 
 from tests.support.gvisor import in_gvisor
-from tests.support.helpers import assert_complaint, await_file, finish, run, sh, touch, wait_for_file
+from tests.support.helpers import (
+    assert_complaint,
+    await_file,
+    finish,
+    run,
+    sh,
+    touch,
+    wait_for_file,
+)
 
 SYSTEMS = [("bsd",), ("nfs",), ("bsd", "nfs")]
-GATES = {"once": "once -l k", "sqlock": 'sqlock -u "file://$PWD/locks" -l k'}
+GATES = {"once": "once -l k", "sqlock": 'sqlock -w -u "file://$PWD/locks" -l k'}
 
 
 @pytest.mark.parametrize("systems", SYSTEMS, ids="+".join)
@@ -43,7 +51,7 @@ def test_the_holder_is_named(imitate, spawn, systems):
 
 
 def test_the_holder_is_named_under_gvisor():
-    look = f"once --list --json; {GATES['sqlock']} --status --json"
+    look = f"once --list --json; {GATES['sqlock'].replace(' -w', '')} --status --json"
     result = in_gvisor(f"once -l k {GATES['sqlock']} sh -c '{look}'; {look}")
     [held], status, after, free = map(json.loads, result.stdout.splitlines())
     assert (held["label"], status["held"], after, free["held"]) == ("k", True, [], False)

@@ -21,7 +21,7 @@ def with_server(script, options=""):
     """
 
 
-WORK = 'seq 3 | lq add "$url/q" && lq work --drain "$url/q" echo'
+WORK = 'seq 3 | lq add "$url/q" >added && lq work --drain "$url/q" echo'
 
 
 def test_a_server_that_cannot_tell_users_apart_says_so(imitate):
@@ -72,7 +72,7 @@ def test_a_worker_lets_its_commands_finish_when_no_thread_can_start(imitate):
         rm -f full
     """
     script = f"""
-        export url; seq 3 | lq add "$url/q"
+        export url; seq 3 | lq add "$url/q" >added
         lq work -j 2 --drain "$url/q" sh -c '{command}' {{}} && lq list "$url/q.done" | sort
     """
     assert outcome(sh(with_server(script))) == (0, "1\n2\n3\n", "")

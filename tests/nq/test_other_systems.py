@@ -34,7 +34,7 @@ def test_without_waitid_a_background_child_holds_the_queue(imitate, is_list):
     job = queue(is_list, "sh", "-c", f"({await_file('go')}; echo child >>order) & : >up; exit 3")
     nq("sh", "-c", "echo next >>order")
     wait_for_file("up")
-    assert states() == ["running", "waiting"]
+    assert states() == ["running", "queued"]
     touch("go")
     assert run("nq", "-w", "--status", job).returncode == 3
     nq("-w")
