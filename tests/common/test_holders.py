@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from runutils.common.state import holders
-from runutils.common.system import processes
+from runutils.common.system import proc, processes
 from tests.support.helpers import await_file, finish, need, run, touch, wait_for_file, wait_until
 from tests.support.sqlock_holders import read_pid
 from tests.support.terminal import is_gone
@@ -63,7 +63,7 @@ def test_a_holder_in_a_container_is_named_by_its_pid_outside(spawn, container, t
     outer = spawn(*container, *gate(tool), *HOLD)
     wait_for_file("up")
     pid = int(run(*gate(tool), "-f", "true").stderr.split("pid ")[1].split()[0].rstrip(")"))
-    assert outer.pid in processes.ancestors(pid)
+    assert outer.pid in proc.ancestors(pid)
     assert look(tool).get("pid", pid) == pid
     touch("go")
     finish(outer)
