@@ -11,7 +11,7 @@ STACKS = {
     "status": ("runlog once spew sh -c 'exit 7'; echo $?", "7\n"),
     "bulk": ("spew watchdog prefix -p '' -d '' seq 200000 | cmp - <(seq 200000)", ""),
     "replay": (f"echo in | spew retry -d0 {SECOND_TIME} 2>/dev/null | cat", "attempt 2\nin\n"),
-    "cache": ("for _ in 1 2; do memoize retry sh -c 'echo >>runs'; done; wc -l <runs", "1\n"),
+    "cache": ("for _ in 1 2; do memoize retry sh -c 'echo >>runs; wc -l <runs'; done", "1\n1\n"),
     "lock": ("once -l a sqlock -u file://$PWD/locks --hold 0 echo locked", "locked\n"),
     "skip": (
         "for word in a b; do spew -o f ratelimit -s -l x -i 1h echo $word; done; cat f",
