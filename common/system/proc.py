@@ -29,7 +29,14 @@ def is_mounted() -> bool:
 
 def stat_fields(pid: int | str) -> list[bytes]:
     """The fields of /proc/PID/stat that follow the name: the state, the parent, and so on."""
-    return read(pid, "stat").rpartition(b")")[2].split()
+    try:
+        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4096).rpartition(b")")[2].split()
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return []
 
 
 def parent_of(pid: int) -> int:
@@ -56,7 +63,8 @@ def ancestors(pid: int) -> "Iterator[int]":
 
 def visible_ancestors() -> list[int]:
     """Those of our own ancestors that /proc lets us look into. Without /proc there are none."""
-    return list(ancestors(os.getpid())) if is_mounted() else []
+    parent = os.getppid()
+    return [parent, *ancestors(parent)] if parent and is_mounted() else []
 
 
 def descriptor_path(pid: int, descriptor: int) -> str:
