@@ -69,6 +69,7 @@ def renew_in_background(lookup: Lookup, old: Entry) -> None:
 
 def _run(lookup: Lookup, draft: Draft, old: Entry | None, unread: int = inputs.NOTHING) -> int:
     settings = lookup.settings
+    loop.start()  # A stalled stderr must not keep the entry locked.
     messages.log(f"no fresh cache; running the command ({lookup.why_missed(old)})")
     if missing := lookup.dependencies and lookup.dependencies.missing:
         messages.say("no such dependency: '" + "', '".join(missing) + "'")

@@ -5,6 +5,7 @@ import os
 
 from runutils.common import suite
 from runutils.common.cli import exits, messages
+from runutils.common.process import loop
 from runutils.common.process.guard import GuardedChild
 from runutils.common.process.launch import Command
 from runutils.common.state import directories, holders, keys, locks
@@ -181,6 +182,7 @@ class Slot:
                 directories.set_in_use(file.descriptor, False)
                 file.unlock()
 
+        loop.start()  # From here on, neither a signal nor a stalled stderr keeps us from `release`.
         try:
             for file in self.held:
                 directories.set_in_use(file.descriptor, True)
