@@ -8,7 +8,7 @@ from pathlib import Path
 from bench.measure import compared, in_turn, megabytes, missing, output_of, shell, sized, time_once
 from bench.wrappers import interpreter
 from runutils.common.jobs import jobid, joblog
-from runutils.common.system import processes
+from runutils.common.system import proc, processes
 
 C_NQ = "/usr/bin/nq"
 WAITING = 20
@@ -35,7 +35,7 @@ def pss_of_a_waiting_job(jobs=1):
     try:
         time.sleep(1)
         pids = [int(job_id.partition(".")[2]) for job_id in ids[jobs:]]
-        pids += [processes.parent_of(pid) for pid in pids]
+        pids += [proc.parent_of(pid) for pid in pids]
         return sum(megabytes(pid, "smaps_rollup", "Pss:") for pid in pids) / WAITING
     finally:
         output_of("nq", "--dir", "waiting", "-k", "--all")
@@ -100,11 +100,7 @@ def waiting_list(count):
     time_once(shell(f"{nq} --pause"))
     figures = {"queueing": time_once(shell(f"seq {count} | {nq} -q --each true"))}
     figures["-l"] = time_once(shell(f"{nq} -l 2>/dev/null"))
-    ours = [
-        p.pid
-        for p in processes.living()
-        if nq[9:].encode() in processes.read_proc(p.pid, "cmdline")
-    ]
+    ours = [p.pid for p in processes.living() if nq[9:].encode() in proc.read(p.pid, "cmdline")]
     figures["memory"] = sum(megabytes(pid, "status", "VmHWM:") for pid in ours)
     figures["-k"] = time_once(shell(f"{nq} -k --all"))
     figures["-w"] = time_once(shell(f"{nq} -w --status; test $? = 143"))

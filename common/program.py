@@ -5,8 +5,16 @@ import os
 import sys
 
 from runutils.common import __version__, suite
+
+# A tool imports this module first. Any other program that imports a tool keeps Python's defaults.
+_IS_TOOL = os.path.basename(sys.argv[0]) in suite.COMMANDS
+if _IS_TOOL:
+    # Start-up makes no garbage. Collections among the imports below would take a thirtieth of a
+    # run, and after a fork a collection copies every page that it visits.
+    gc.set_threshold(20_000)
+
 from runutils.common.cli import exits, messages
-from runutils.common.process import loop, stack
+from runutils.common.process import stack
 from runutils.common.system import descriptors, proc, signals
 from runutils.common.system.signals import signal
 
@@ -20,12 +28,8 @@ if TYPE_CHECKING:
 # Python's substitutes for the C locale.
 _COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
 
-# A tool imports this module first, so that Ctrl-C is silent during the rest of its imports.
-# Any other program that imports a tool keeps its KeyboardInterrupt.
-if os.path.basename(sys.argv[0]) in suite.COMMANDS:
-    signals.drop_keyboard_interrupt()
-    # Start-up makes no garbage, and after a fork a collection copies every page that it visits.
-    gc.set_threshold(20_000)
+if _IS_TOOL:
+    signals.drop_keyboard_interrupt()  # Ctrl-C is then silent during the tool's other imports.
 
 
 def run(tool: "Tool") -> "NoReturn":
@@ -80,7 +84,7 @@ def end_with(work: "Callable[[], int]") -> "NoReturn":
         messages.say(exits.explain(error))
         status = error.status if isinstance(error, exits.Failure) else exits.FAILED
     try:
-        loop.flush_messages()
+        messages.flush()
     except exits.Interrupted as interrupted:
         status = -interrupted.number
     if status < 0:

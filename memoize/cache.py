@@ -7,7 +7,6 @@ import stat
 import time
 
 from runutils.common.cli import exits
-from runutils.common.process import loop
 from runutils.common.state import directories
 
 SUFFIX = ".stdout"
@@ -71,6 +70,8 @@ class Entry:
                 pass  # Release 1.0.0 kept none.
             return True
         if not os.pread(file, 1, 0).isdigit():
+            from runutils.common.process import loop
+
             loop.call(fcntl.flock, file, fcntl.LOCK_SH)  # See `Draft._rename`.
         head = os.pread(file, 128, 0).partition(b"\n")[0]
         size, _, length, stderr_size, *_ = map(int, head.split())

@@ -7,6 +7,7 @@ from runutils.common.cli import exits, messages
 from runutils.common.process import loop
 from runutils.common.state import directories, locks
 from runutils.common.streams import output
+from runutils.common.system import proc
 from runutils.memoize import cache
 from runutils.memoize.cache import DETAILS, FAILURE, NAMED, NEXT_DETAILS, PARTIAL, beside
 from runutils.memoize.lookup import Lookup
@@ -73,9 +74,7 @@ class Draft:
         return directories.open_file(self._path, os.O_RDWR, 0o600)
 
     def _wait_for_writer(self) -> None:
-        from runutils.common.state import holders
-
-        if holders.held_by_ancestor(self.descriptor):
+        if self._is_written_by_ancestor():
             raise _Busy(f"a parent process is writing this same entry: '{self._lookup.path}'")
         messages.log("waiting for another run of this command")
         task = loop.Task(fcntl.flock, self.descriptor, fcntl.LOCK_EX)
@@ -84,16 +83,32 @@ class Draft:
         loop.wait(lambda: task.done)
         task.check()
 
-    def _explain_wait(self) -> None:
-        """Behind an ordinary miss a script waits in silence, as it would for the command."""
+    def _is_written_by_ancestor(self) -> bool:
+        """Where the kernel does not show who holds a lock, the writer's own note does."""
+        from runutils.common.state import holders
+
+        if holders.held_by_ancestor(self.descriptor):
+            return True
+        writer = self._writer()
+        return writer is not None and writer[0] in proc.ancestors(os.getpid())
+
+    def _writer(self) -> tuple[int, bool] | None:
+        """The pid of the run that is writing the entry, and whether that is a refresh."""
         try:
             with open(self._details_path, "rb") as file:
-                pid, is_cancelled = file.read(32), False
+                pid, _, role = file.read(32).partition(b" ")
         except OSError:
-            # Unless that run has just ended, it was cancelled, and its output will not serve us.
-            pid, is_cancelled = b"", locks.is_at(self.descriptor, self._path)
-        if pid.isdigit():
-            messages.say(f"waiting for a refresh of this entry by pid {pid.decode()}")
+            return None
+        return (int(pid), role != b"miss") if pid.isdigit() else None
+
+    def _explain_wait(self) -> None:
+        """Behind an ordinary miss a script waits in silence, as it would for the command."""
+        writer = self._writer()
+        # Unless that run has just ended, it was cancelled, and its output will not serve us.
+        is_gone = not os.path.lexists(self._details_path)
+        is_cancelled = is_gone and locks.is_at(self.descriptor, self._path)
+        if writer and writer[1]:
+            messages.say(f"waiting for a refresh of this entry by pid {writer[0]}")
         elif is_cancelled or os.isatty(2):
             messages.say("waiting for an earlier run of this command to end")
 
@@ -104,8 +119,7 @@ class Draft:
             self._details = directories.open_file(self._details_path, os.O_RDWR | os.O_EXCL, 0o600)
             locks.lock(self._details)
             directories.set_in_use(self._details, True)
-            if is_refresh:
-                output.write(self._details, b"%d" % os.getpid())
+            output.write(self._details, b"%d%s" % (os.getpid(), b"" if is_refresh else b" miss"))
             self.is_writable = True
         except exits.Failure as failure:
             self.failure = failure
@@ -151,8 +165,9 @@ class Draft:
         No call renames two files. So the details go first, locked and with a wrong first byte,
         and become valid once their entry has followed. A reader in between waits for the lock.
         """
+        os.ftruncate(self._details, 0)
         os.lseek(self._details, 0, os.SEEK_SET)
-        output.write(self._details, b"?" + details[1:])  # It is longer than any pid.
+        output.write(self._details, b"?" + details[1:])
         if stderr and stderr.size:
             stderr.send(self._details)
             os.fsync(self._details)

@@ -6,7 +6,7 @@ import select
 import stat
 
 from runutils.common import suite
-from runutils.common.process import launch, loop
+from runutils.common.process import loop, programs
 from runutils.common.streams import output
 from runutils.common.system import pipes
 from runutils.common.system.signals import signal
@@ -134,14 +134,14 @@ def named_pipe(words: list[str]) -> str:
     return ""
 
 
-def programs(words: list[str]) -> list[str]:
+def program_paths(words: list[str]) -> list[str]:
     """Where PATH leads the command's name; in a stack of our wrappers, any word may be that."""
     paths = []
     for name in words[: 32 if os.path.basename(words[0]) in suite.COMMANDS else 1]:
         if "/" not in name and not name.startswith("-"):
             try:
-                directory = os.path.realpath(os.path.dirname(launch.find(name)))
-            except launch.CannotStart:
+                directory = os.path.realpath(os.path.dirname(programs.find(name)))
+            except programs.CannotStart:
                 continue
             # Both count: the pythons of two virtual environments are links to one file.
             paths.append(path := os.path.join(directory, name))

@@ -4,10 +4,10 @@ import os
 
 from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.options import Arguments
-from runutils.common.process import loop, stack
+from runutils.common.process import stack
 from runutils.common.state import directories, keys
 from runutils.common.streams import output
-from runutils.common.system import descriptors
+from runutils.common.system import descriptors, signals
 from runutils.memoize import cache, inputs
 from runutils.memoize.cache import Entry
 
@@ -103,7 +103,7 @@ class Lookup:
         self._names = [settings.name]
         if settings.is_keyed:
             self.named_input = inputs.named_descriptor(settings.command, settings.stdin)
-            self.programs = list(map(self._portable, inputs.programs(settings.command)))
+            self.programs = list(map(self._portable, inputs.program_paths(settings.command)))
             places = self._directory_fields()
             self._names = [keys.of_fields([*settings.command, *each, *fields]) for each in places]
         try:
@@ -243,7 +243,12 @@ class Lookup:
 
 def _send(stream: int, file: int, start: int, size: int) -> None:
     try:
-        loop.call(output.pass_on_file, stream, file, start, start + size)
+        if signals.are_held():  # We have waited or run the command. A plain hit needs no loop.
+            from runutils.common.process import loop
+
+            loop.call(output.pass_on_file, stream, file, start, start + size)
+        else:
+            output.pass_on_file(stream, file, start, start + size)
     except BrokenPipeError:
         return  # The reader has had enough, which changes no status.
 

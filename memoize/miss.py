@@ -6,7 +6,8 @@ from runutils.common import program
 from runutils.common.cli import exits, messages
 from runutils.common.process import loop, stack
 from runutils.common.process.child import Child, Result
-from runutils.common.process.launch import CannotStart, Command
+from runutils.common.process.launch import Command
+from runutils.common.process.programs import CannotStart
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture, Sink
 from runutils.common.system import descriptors, signals

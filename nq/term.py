@@ -8,7 +8,7 @@ from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Arguments, Tool
 from runutils.common.jobs import jobid
 from runutils.common.jobs.queuedir import ARCHIVES, JOB_OPTIONS
-from runutils.common.process import launch
+from runutils.common.process import programs
 from runutils.common.process.child import Child
 from runutils.common.process.launch import Command
 from runutils.nq.commands.submit import submit
@@ -30,8 +30,8 @@ def window_command(queue_path: str, job_id: str) -> list[str]:
     # The last slash keeps tmux from taking a final ";" for the end of its command.
     settings = [f"{name}={path and os.path.abspath(path) + '/'}" for name, path in places.items()]
     try:
-        nqtail = os.path.abspath(launch.find("nqtail"))
-    except launch.CannotStart:
+        nqtail = os.path.abspath(programs.find("nqtail"))
+    except programs.CannotStart:
         raise exits.Failure("nqtail is not on PATH") from None
     nq = os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), "nq")
     return ["env", *settings, "sh", "-c", WINDOW, "sh", nqtail, nq, job_id]

@@ -6,7 +6,7 @@ import time
 from runutils.common import program
 from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from runutils.common.process import launch, loop
+from runutils.common.process import loop, programs
 from runutils.common.process.child import Child
 from runutils.common.process.launch import Command
 from runutils.common.state import directories, gates, keys, locks
@@ -144,7 +144,7 @@ def wait_for_slot(settings: Settings, cooldown: float) -> float:
 
 def ratelimit(arguments: Arguments) -> int:
     settings = Settings(arguments)
-    launch.find(settings.command.words[0])  # A typo must not spend the slot.
+    programs.find(settings.command.words[0])  # A typo must not spend the slot.
     cooldown = directories.despite_removal(lambda: claim(settings))
     if cooldown and settings.gate.waits:
         messages.log(f"waiting: cooldown {durations.show(cooldown)} remaining")

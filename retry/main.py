@@ -8,7 +8,8 @@ from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
 from runutils.common.process import loop, stack
 from runutils.common.process.child import Child, Result
-from runutils.common.process.launch import CannotStart, Command
+from runutils.common.process.launch import Command
+from runutils.common.process.programs import CannotStart
 from runutils.common.system import pipes, signals
 from runutils.retry.streams import Inputs, Outputs
 

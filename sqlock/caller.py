@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from runutils.common import program
 from runutils.common.cli import exits
-from runutils.common.process import launch, loop, stack
+from runutils.common.process import loop, programs, stack
 from runutils.common.process.guard import GuardedChild
 from runutils.common.process.launch import Command, DeadMansSwitch
 from runutils.common.system import descriptors, proc, signals
@@ -16,7 +16,7 @@ from runutils.sqlock.settings import Settings
 
 class Caller:
     def __init__(self, settings: Settings) -> None:
-        launch.find(settings.command[0])
+        programs.find(settings.command[0])
         self._settings = settings
         # The lock goes the moment that the keeper dies, and so must the command.
         self._switch = DeadMansSwitch()
@@ -68,7 +68,7 @@ class Caller:
             child.terminate(signals.DEFAULT_SEQUENCE, self._settings.grace_if_gone)
         try:
             result = child.finish()
-        except launch.CannotStart as failure:
+        except programs.CannotStart as failure:
             self._send(f"ended {failure.status}")
             if self._keeper.done and (status := self._keeper_status()):
                 return status

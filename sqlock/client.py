@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from runutils.common.cli import exits
-from runutils.common.process import launch
+from runutils.common.process import programs
 from runutils.common.system import signals, sockets
 from runutils.common.system.signals import signal
 
@@ -21,12 +21,12 @@ def find(candidates: Sequence[str], package: str) -> str:
     """The client that SQLOCK_CLIENT names, or the first of the usual ones."""
     if named := os.environ.get("SQLOCK_CLIENT"):
         try:
-            return launch.find(named)
-        except launch.CannotStart as failure:
+            return programs.find(named)
+        except programs.CannotStart as failure:
             raise exits.Failure(f"invalid SQLOCK_CLIENT: {failure}") from None
     for name in candidates:
-        with suppress(launch.CannotStart):
-            return launch.find(name)
+        with suppress(programs.CannotStart):
+            return programs.find(name)
     wanted = " or ".join(candidates)
     raise exits.Failure(f"no {wanted} client on PATH: install {package}, or set SQLOCK_CLIENT")
 

@@ -4,14 +4,20 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from typing import Protocol
+
+    class Outbox(Protocol):
+        """Takes our lines in place of stderr."""
+
+        def send(self, lines: bytes) -> None: ...
+        def flush(self) -> None: ...
+
 
 _tool = "runutils"
 _verbose = False
 # A fault that has been said, and that the tool goes on despite.
 deferred = ""
-# What takes our lines in place of stderr, if anything; see `write_through`.
-_writer: "Callable[[bytes], None] | None" = None
+_outbox: "Outbox | None" = None
 
 
 def speak_as(tool: str, verbose: bool = False) -> None:
@@ -44,24 +50,29 @@ def line(message: str) -> bytes:
     return f"{_tool}: {printable(message)}\n".encode()
 
 
-def write_through(writer: "Callable[[bytes], None] | None") -> None:
-    """Give our lines to that function from now on, or with None write them directly again."""
-    global _writer
-    _writer = writer
+def write_through(outbox: "Outbox | None") -> None:
+    """Give our lines to that outbox from now on, or with None write them directly again."""
+    global _outbox
+    _outbox = outbox
 
 
 def write(lines: bytes) -> None:
-    if _writer:
-        _writer(lines)
+    if _outbox:
+        _outbox.send(lines)
     else:
         write_directly(lines)
 
 
-def write_directly(lines: bytes) -> None:
-    from runutils.common.system import pipes
+def flush() -> None:
+    """Before we exit, wait until our lines are written."""
+    if _outbox:
+        _outbox.flush()
 
+
+def write_directly(lines: bytes) -> None:
     try:
-        pipes.write_all(2, lines)
+        while lines:
+            lines = lines[os.write(2, lines) :]
     except OSError:
         return  # There is nowhere left to complain.
 

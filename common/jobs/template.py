@@ -11,7 +11,7 @@ from runutils.common import suite
 from runutils.common.cli import exits
 from runutils.common.jobs import shell
 from runutils.common.jobs.lists import column_key
-from runutils.common.process.launch import CannotStart
+from runutils.common.process.programs import CannotStart
 
 # Programs that drop our environment on the way to their command.
 _CLEANERS = {"env", "sudo", "doas", "docker", "podman", "kubectl"}

@@ -1,12 +1,11 @@
-"""Starting a command: finding it, forking, and making the new process ready for exec."""
+"""Starting a command: forking, and making the new process ready for exec."""
 
-import errno
 import os
 import sys
 
 from runutils.common import suite
 from runutils.common.cli import exits
-from runutils.common.process import loop, stack
+from runutils.common.process import loop, programs, stack
 from runutils.common.system import descriptors, proc
 from runutils.common.system.signals import signal
 
@@ -17,63 +16,8 @@ if TYPE_CHECKING:
 
     from runutils.common.cli.options import Arguments
 
-_HEAD = 4096
 # The real path of the outermost wrapper's launcher, beside which are its installation's others.
 _launcher = ""
-
-
-class CannotStart(exits.Failure):
-    """The command never ran: status 126 or 127."""
-
-    def __init__(self, message: str, status: int, code: int = errno.ENOENT) -> None:
-        super().__init__(message, status)
-        self.code = code
-
-
-def find(name: str) -> str:
-    """The path of the file that a shell would run, or else raise CannotStart."""
-    places = os.environ.get("PATH", os.defpath).split(":")
-    paths = [name] if "/" in name else [f"{place or '.'}/{name}" for place in places if name]
-    for path in paths:
-        if os.access(path, os.X_OK) and os.path.isfile(path):
-            return path
-    for path in paths:
-        if os.path.isfile(path) or (path == name and os.path.exists(path)):
-            raise cannot_start(path, errno.EISDIR if os.path.isdir(path) else errno.EACCES)
-    from runutils.common.cli import hints
-
-    hint = f" ({cure})" if (cure := hints.for_missing_command(name)) else ""
-    raise CannotStart(f"command not found: '{name}'{hint}", exits.NOT_FOUND)
-
-
-def _head(path: str) -> bytes:
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return os.read(descriptor, _HEAD)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return b""
-
-
-def cannot_start(path: str, code: int) -> CannotStart:
-    cause = os.strerror(code)
-    first_line = _head(path).partition(b"\n")[0]
-    if code == errno.ENOENT and first_line.startswith(b"#!"):
-        cause = f"no such interpreter '{os.fsdecode(first_line[2:].lstrip())}'"
-        if first_line.endswith(b"\r"):
-            cause += " (the script has Windows line endings)"
-    return CannotStart(f"cannot run: {cause}: '{path}'", exits.CANNOT_RUN, code)
-
-
-def tool_at(path: str) -> str:
-    """Which of our programs that file starts, if any. Other programs share their names."""
-    name = path.rpartition("/")[2]
-    if name not in suite.COMMANDS and os.path.islink(path):
-        name = os.path.basename(os.path.realpath(path))
-    module = suite.COMMANDS.get(name)
-    return name if module and f"from {module} import".encode() in _head(path) else ""
 
 
 def become(path: str, arguments: list[str]) -> "NoReturn":
@@ -84,7 +28,7 @@ def become(path: str, arguments: list[str]) -> "NoReturn":
     try:
         os.execv(path, arguments)
     except OSError as error:
-        if error.errno != errno.ENOEXEC or b"\0" in _head(path).partition(b"\n")[0]:
+        if not programs.is_plain_script(path, error):
             raise
     os.execv("/bin/sh", ["/bin/sh", path, *arguments[1:]])
 
@@ -184,12 +128,13 @@ class Launch:
 
     def __init__(self, command: Command, switch: DeadMansSwitch | None = None) -> None:
         self._command = command
-        self._path = find(command.words[0])
+        self._path = programs.find(command.words[0])
         self._switch = switch or DeadMansSwitch()
         self._errors: tuple[int, ...] = ()
         # The descriptors of the notes on the command's pipes; see `stack`.
         self.notes: list[int] = []
-        self._tool = tool_at(self._path)
+        self._tool = programs.tool_at(self._path)
+        self._may_be_wrapper = bool(self._tool) or stack.may_be_wrapper(command.words)
         self._fuses = bool(self._tool) and _prepare_to_fuse(self._tool, self._path, command.words)
 
     def start(
@@ -284,7 +229,8 @@ class Launch:
             elif not self._command.foreground:
                 os.setpgid(0, 0)
             self._switch.arm(os.getpid(), self._command.foreground)
-            os.environ.update(self._command.variables)
+            for name, value in self._command.variables.items():
+                os.environ[name] = value
             for number, descriptor in streams.items():
                 os.dup2(descriptor, number)
             if go_ahead:
@@ -300,15 +246,15 @@ class Launch:
                 _become_tool(self._tool, self._path, self._command.words)
             become(self._path, self._command.words)
         except OSError as error:
-            os.write(self._errors[1], bytes([error.errno or errno.EINVAL]))
+            os.write(self._errors[1], bytes([error.errno or 0]))
         finally:
             os._exit(exits.CANNOT_RUN)
 
     def _enter_stack(self) -> None:
         """Report the start, and leave a wrapper further in what it needs to talk to us."""
-        may_be_wrapper = bool(self._tool) or stack.may_be_wrapper(self._command.words)
-        stack.report_start(may_be_wrapper)
-        if may_be_wrapper:
+        if stack.is_recorded():
+            stack.report_start(self._may_be_wrapper)
+        if self._may_be_wrapper:
             for descriptor in *stack.shared_descriptors(), *self.notes:
                 os.set_inheritable(descriptor, True)
 
@@ -321,7 +267,7 @@ class Launch:
         code = os.read(self._errors[0], 1) if status == exits.CANNOT_RUN else b""
         os.close(self._errors[0])
         if code:
-            raise cannot_start(self._path, code[0])
+            raise programs.cannot_start(self._path, code[0])
 
     def is_start_failure(self, status: int) -> bool:
         """Whether that status is a wrapper of ours saying that its own command could not start."""

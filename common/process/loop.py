@@ -43,7 +43,7 @@ class NoThread(exits.Failure):
 
 def start() -> None:
     """From here on, signals take effect only inside `wait`."""
-    global _entry_mask, _child_signal_was_ignored, _main_thread, _outbox
+    global _entry_mask, _child_signal_was_ignored, _main_thread
     if _watched:
         return
     _watched.update((signal.SIGCHLD, signal.SIGCONT, *signals.FROM_WRITES))
@@ -56,8 +56,7 @@ def start() -> None:
     _child_signal_was_ignored = before == signal.SIG_IGN
     _main_thread = _thread.get_ident()
     _thread.stack_size(_THREAD_STACK)
-    _outbox = _Outbox()
-    messages.write_through(_outbox.send)
+    messages.write_through(_Outbox())
 
 
 def restore() -> None:
@@ -228,14 +227,14 @@ class _Outbox:
     _MOST_QUEUED = 10_000
 
     def __init__(self) -> None:
-        self.queued: list[bytes] = []
+        self._queued: list[bytes] = []
         self._is_writing = False
         self._mutex = _thread.allocate_lock()
 
     def send(self, lines: bytes) -> None:
         with self._mutex:
-            if len(self.queued) < self._MOST_QUEUED:
-                self.queued.append(lines)
+            if len(self._queued) < self._MOST_QUEUED:
+                self._queued.append(lines)
             if self._is_writing:
                 return
             self._is_writing = True
@@ -245,23 +244,19 @@ class _Outbox:
 
     def _write_queued(self, written: Semaphore) -> None:
         while True:
-            messages.write_directly(self.queued[0])
+            messages.write_directly(self._queued[0])
             with self._mutex:
-                del self.queued[0]
-                if not self.queued:
+                del self._queued[0]
+                if not self._queued:
                     self._is_writing = False
                     break
         written.post()
 
-
-_outbox = _Outbox()
-
-
-def flush_messages() -> None:
-    """Before we exit, wait for our messages. Once told to end, we give them only a moment."""
-    if _watched and _outbox.queued:
-        _listeners.clear()
-        wait(lambda: not _outbox.queued, PARTING_GRACE if _was_told_to_end else None)
+    def flush(self) -> None:
+        """Once we have been told to end, the reader gets only a moment."""
+        if self._queued:
+            _listeners.clear()
+            wait(lambda: not self._queued, PARTING_GRACE if _was_told_to_end else None)
 
 
 def remaining(deadline: float | None) -> float | None:

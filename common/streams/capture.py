@@ -282,8 +282,7 @@ class Capture:
 
         if self._stop_writer >= 0:
             deadline = loop.deadline_after(timeout)
-            # If a wrapper inside has lingered already, a stack would otherwise add up the waits.
-            if not any(each.was_awaited() for each in self._stand_ins):
+            if self._must_linger():
                 most = None if timeout is None else max(timeout, LINGER)
                 loop.wait(lambda: drained() or give_up(), loop.sooner(most, self._linger))
             self.stop()
@@ -296,6 +295,14 @@ class Capture:
         for pump in self._pumps:
             pump.abandoned = True
         return False
+
+    def _must_linger(self) -> bool:
+        """Whether a pipe still has a writer. Waits do not add up: one in a stack is enough."""
+        sources = [pump.source for pump in self._idle]
+        sources += [pump.source for pump, task in self._pumps.items() if not task.done]
+        if all(pipes.poll(source, select.POLLIN) & select.POLLHUP for source in sources):
+            return False
+        return not any(each.was_awaited() for each in self._stand_ins)
 
     def check(self) -> bool:
         """Raise what a sink raised. Returns whether the sinks got all that the command wrote."""

@@ -1,6 +1,5 @@
 """Writing to our streams: whole, with one kind of error, and under the stream's lock."""
 
-import errno
 import fcntl
 import os
 import stat
@@ -33,7 +32,7 @@ def _transfer(move: "Callable[..., Count]", *arguments: object) -> "Count":
     try:
         return move(*arguments)
     except ConnectionError:
-        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+        raise BrokenPipeError from None
     except OSError as error:
         raise Failure(f"write error: {error.strerror}") from error
 

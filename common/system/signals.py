@@ -41,6 +41,11 @@ def take(blocked: set[int]) -> tuple[int, bool] | None:
     return signal.sigwait(blocked), False
 
 
+def are_held() -> bool:
+    """Whether signals are blocked, as they are once the event loop has started."""
+    return signal.SIGCHLD in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
 def asks_to_end(number: int) -> bool:
     """Whether a command that dies of this signal, sent to us, ends our own work too."""
     return number in FORWARDED and number not in NOTICES

@@ -6,7 +6,7 @@ import random
 from runutils.common.cli import durations, exits
 from runutils.common.cli.options import Arguments, not_empty, whole_number
 from runutils.common.jobs.template import Template
-from runutils.common.process import launch
+from runutils.common.process import programs
 from runutils.lq.client.connection import named_queue
 
 _MOST = 2**31 - 2
@@ -32,9 +32,9 @@ class Settings:
         if " " in program.strip() and not (os.path.isabs(program) or os.path.exists(program)):
             cure = "no shell is involved: use sh -c '... {}'"
             message = f"command not found: '{program}' ({cure})"
-            raise launch.CannotStart(message, exits.NOT_FOUND)
+            raise programs.CannotStart(message, exits.NOT_FOUND)
         if not self.template.names_program:
-            launch.find(program)
+            programs.find(program)
 
     def command_for(self, line: bytes) -> list[str]:
         self.template.check(text := os.fsdecode(line))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Arguments
 from runutils.common.jobs.template import Refused
-from runutils.common.process import launch, loop
+from runutils.common.process import loop, programs
 from runutils.common.process.child import Child
 from runutils.common.process.launch import Command
 from runutils.common.streams import output
@@ -144,7 +144,7 @@ class Worker:
             # It leaves the list last, so that it is given back if we fail.
             try:
                 self._start(pending[0])
-            except launch.CannotStart as failure:
+            except programs.CannotStart as failure:
                 self._leases.settle(pending[0], self._outcome_of_failed_start(pending[0], failure))
             except exits.Failure:
                 if not self._running:
@@ -200,7 +200,7 @@ class Worker:
         self._runs_are_brief = seconds < BRIEF_RUN
         try:
             status = run.child.finish(0).status
-        except launch.CannotStart as failure:
+        except programs.CannotStart as failure:
             return self._outcome_of_failed_start(run.lease, failure)
         if run.lease.is_taken:
             return Outcome()
@@ -226,7 +226,7 @@ class Worker:
         self._counts = ", ".join(shown)
         return self._counts
 
-    def _outcome_of_failed_start(self, lease: Lease, failure: launch.CannotStart) -> Outcome:
+    def _outcome_of_failed_start(self, lease: Lease, failure: programs.CannotStart) -> Outcome:
         """Fail the line if it is why the command cannot start, or else raise the failure."""
         is_bad_line = isinstance(failure, Refused) or failure.code == errno.E2BIG
         if not (is_bad_line or self._settings.template.names_program):

@@ -9,7 +9,7 @@ import os
 import sys
 
 from runutils.common.cli.options import ROOT
-from runutils.common.process import launch
+from runutils.common.process import programs
 from runutils.common.system import descriptors, proc
 
 # The first word of what is passed on. A release that passes something else must change it.
@@ -32,10 +32,10 @@ def find_flock(locked: int) -> str:
     actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, locked, 0)]
     actions += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
     try:
-        path = launch.find("flock")
+        path = programs.find("flock")
         trial = [*_OPTIONS, "--nonblock", "--conflict-exit-code=42", "/dev/fd/0", "true"]
         status = os.waitpid(os.posix_spawn(path, trial, os.environ, file_actions=actions), 0)[1]
-    except (launch.CannotStart, OSError):
+    except (programs.CannotStart, OSError):
         return ""
     return path if os.waitstatus_to_exitcode(status) == 42 else ""
 

@@ -15,7 +15,8 @@ from runutils.common.jobs import jobid, joblog, records
 from runutils.common.jobs.queuedir import STATE
 from runutils.common.jobs.watch import POLL_CONTROLS, POLL_LOCKS, Watch
 from runutils.common.process import loop
-from runutils.common.process.launch import CannotStart, Command, Launch
+from runutils.common.process.launch import Command, Launch
+from runutils.common.process.programs import CannotStart
 from runutils.common.system import descriptors, processes, signals
 from runutils.common.system.signals import signal
 from runutils.nq.running import schedule

@@ -15,7 +15,7 @@ from runutils.common.cli import exits
 from runutils.common.jobs import jobid, joblog, records
 from runutils.common.jobs.queuedir import Queue
 from runutils.common.jobs.watch import POLL_CONTROLS, Watch
-from runutils.common.process import launch, loop
+from runutils.common.process import launch, loop, programs
 from runutils.common.system import descriptors, processes, signals
 from runutils.common.system.signals import signal
 from runutils.nq.running import parking
@@ -121,14 +121,14 @@ def execute(submission: Submission) -> int:
     """Become the command, or raise why it does not run."""
     os.close(submission.file)  # Wakes the supervisor, and the next in line.
     submission.check_condition()
-    path = launch.find(submission.command[0])
+    path = programs.find(submission.command[0])
     # A spare descriptor keeps the log locked even if the supervisor is killed and the command
     # redirects its output.
     descriptors.pass_on(1)
     try:
         launch.become(path, submission.command)
     except OSError as error:
-        raise launch.cannot_start(path, error.errno or 0) from None
+        raise programs.cannot_start(path, error.errno or 0) from None
 
 
 def _become_supervisor(queue: Queue, pid: int, report: int) -> int:

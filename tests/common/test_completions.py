@@ -158,8 +158,8 @@ def test_options_are_described_from_the_help():
 
 def script_of_a_tool_alone(tool, shell):
     for package in "common", tool:
-        shutil.copytree(f"{ROOT}/{package}", f"{tool}-alone/{package}")
-    main = f"from {tool}.main import main; main()"
+        shutil.copytree(f"{ROOT}/{package}", f"{tool}-alone/runutils/{package}")
+    main = f"from runutils.{tool}.main import main; main()"
     return run(sys.executable, "-S", "-c", main, "--completions", shell, cwd=f"{tool}-alone").stdout
 
 

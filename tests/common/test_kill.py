@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from runutils.common.process.tree import Tree
-from runutils.common.system import processes
+from runutils.common.system import proc, processes
 from tests.support.helpers import finish, need, wait_for_file, wait_until
 
 STUBBORN = "trap '' TERM; : >up; sleep 600; :"
@@ -69,6 +69,6 @@ def test_ps_stands_in_where_there_is_no_proc(spawn, monkeypatch):
     monkeypatch.setattr(processes, "has_proc", lambda: False)
     tree = Tree(shell.pid)
     assert {process.pid for process in tree.members()} == {shell.pid, sleeper}
-    assert processes.ancestors(sleeper)[:2] == [shell.pid, os.getpid()]
+    assert list(proc.ancestors(sleeper))[:2] == [shell.pid, os.getpid()]
     os.kill(sleeper, signal.SIGKILL)
     wait_until(lambda: not tree.members())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from runutils.common.system import processes
+from runutils.common.system import proc
 from tests.support.commands import WRAPPERS, plain_options
 from tests.support.helpers import (
     await_file,
@@ -76,7 +76,7 @@ def test_with_foreground_it_ends_the_command_and_spares_the_caller(spawn):
     script = 'prefix --foreground sh -c "echo \\$\\$ >pid; exec sleep 600"; echo alive'
     shell = spawn("sh", "-c", script)
     pid = read_pid("pid")
-    os.kill(processes.parent_of(pid), signal.SIGKILL)
+    os.kill(proc.parent_of(pid), signal.SIGKILL)
     assert_dies(pid)
     assert finish(shell).stdout == "alive\n"
 

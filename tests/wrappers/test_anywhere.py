@@ -156,3 +156,9 @@ def test_a_stalled_stderr_keeps_no_lock_and_loses_no_message(spawn, stalled):
     while b"exited with status 0" not in text:
         text += os.read(stalled[0], 65536)
     assert finish(first).returncode == 0
+
+
+def test_memoize_does_not_wait_for_itself_on_a_bsd(imitate):
+    imitate("bsd")
+    Path("job").write_text("[ -e inner ] || { : >inner; memoize sh job; }; echo ran")
+    assert_complaint(run("memoize", "sh", "job"), "memoize", "a parent process is writing", 0)
