@@ -6,7 +6,7 @@ import select
 import stat
 
 from runutils.common import suite
-from runutils.common.process import loop, programs
+from runutils.common.process import programs
 from runutils.common.streams import output
 from runutils.common.system import pipes
 from runutils.common.system.signals import signal
@@ -80,15 +80,15 @@ class StdinWatch:
     """Looks at stdin before and after the command, without taking a byte of it."""
 
     def __init__(self) -> None:
+        from runutils.common.process import loop
         from runutils.common.system import reading
 
         self._offset = offset()
         self._stream = stream_state() if is_stream() else None
         self._listener = None
         if not self._stream:
-            self._listener = reading.watch_stdin(
-                also_opening=True
-            )  # /dev/stdin has its own offset.
+            # /dev/stdin has an offset of its own, so opening that counts too.
+            self._listener = reading.watch_stdin(also_opening=True)
         elif not self._stream[1]:
             loop.start()
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])

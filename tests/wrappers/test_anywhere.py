@@ -1,4 +1,4 @@
-"""The wrappers on other systems, in containers, at a limit on processes, and on a stalled stderr."""
+"""The wrappers on other systems, in containers, at a limit on processes, on a stalled stderr."""
 
 import os
 import signal
