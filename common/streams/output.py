@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 BLOCK = pipes.BLOCK
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
-# Bytes from here on are locked only for an instant, each by the process of that number.
-_PROBED_BYTES = 2**30
 
 
 def same_destination(first: int, second: int) -> bool:
@@ -109,21 +107,16 @@ class Lock:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1)
 
     def _lock_destination(self) -> bool:
-        """Returns False if it takes no locks, or if somebody has locked the whole of it."""
+        """Returns False if it takes no locks, or if a flock on it is in the way."""
         try:
-            if not self._try(0):
-                if not self._try(own_byte := _PROBED_BYTES + os.getpid()):
-                    return False
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, own_byte)
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1)
-        except OSError:
-            return False
-        return True
-
-    def _try(self, byte: int) -> bool:
-        try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1)
         except (BlockingIOError, PermissionError):
+            from runutils.common.system import locks
+
+            if locks.flock_blocks_records(self._descriptor):
+                return False
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1)
+        except OSError:
             return False
         return True
 

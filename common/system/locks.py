@@ -14,6 +14,8 @@ from runutils.common.system import proc
 DIRECTORIES_TAKE_BOTH_KINDS = sys.platform == "linux"
 # Whether a pid that a process of this host wrote down means the same process to us.
 PIDS_ARE_HOST_WIDE = sys.platform != "linux"
+# Bytes from here on are locked only for an instant, each by the process of that number.
+_PROBED_BYTES = 2**30
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"
 
 
@@ -41,6 +43,23 @@ def owner_of_byte(descriptor: int, byte: int) -> int | None:
     except OSError as error:
         return 0 if isinstance(error, (PermissionError, BlockingIOError)) else None
     return None
+
+
+def flock_blocks_records(descriptor: int) -> bool:
+    """Whether the file has a flock that keeps POSIX locks out, as where the two share a table.
+
+    Such a lock covers the whole file, and Linux names no process for it. POSIX cannot tell it from
+    any other lock on the whole file. Neither way moves the descriptor's offset.
+    """
+    byte = _PROBED_BYTES + os.getpid()
+    if sys.platform == "linux" and sys.maxsize > 2**32:
+        return owner_of_byte(descriptor, byte) == 0
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+    except OSError:
+        return True
+    fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, byte)
+    return False
 
 
 def listed_flocks() -> dict[tuple[int, int], int]:

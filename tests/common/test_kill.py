@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from runutils.common.process.tree import Tree
-from runutils.common.system import proc, processes
+from runutils.common.system import proc
 from tests.support.helpers import finish, need, wait_for_file, wait_until
 
 STUBBORN = "trap '' TERM; : >up; sleep 600; :"
@@ -66,7 +66,8 @@ def test_ps_stands_in_where_there_is_no_proc(spawn, monkeypatch):
     need("ps")
     shell = spawn("sh", "-c", "sleep 600 & echo $!; wait")
     sleeper = int(shell.stdout.readline())
-    monkeypatch.setattr(processes, "has_proc", lambda: False)
+    monkeypatch.setattr(proc, "is_mounted", lambda: False)
+    monkeypatch.setattr(proc, "stat_fields", lambda _: [])
     tree = Tree(shell.pid)
     assert {process.pid for process in tree.members()} == {shell.pid, sleeper}
     assert list(proc.ancestors(sleeper))[:2] == [shell.pid, os.getpid()]

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from runutils.common.cli.options import ROOT
 from runutils.common.state import keys
-from tests.support.helpers import outcome, run, sh
+from tests.support.helpers import CHECKOUT, outcome, run, sh
 from tests.wrappers.test_shared_state import USER, in_namespace
 
 # The accounts' homes are in the namespace's own /tmp. `page WHO WORD` prints WORD if it may run.
@@ -172,7 +171,7 @@ def test_one_project_takes_over_the_stamps_of_the_old_key(projects):
 def old_history(projects):
     """Five runs, one with its output, under the key of `./backup` as typed."""
     path = Path("runs", keys.of_fields(["./backup"]))
-    shutil.copytree(Path(ROOT, "tests/data/runlog-format-1", keys.of_label("backup")), path)
+    shutil.copytree(Path(CHECKOUT, "tests/data/runlog-format-1", keys.of_label("backup")), path)
     return path
 
 

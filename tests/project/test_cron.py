@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from runutils.common.cli.options import ROOT
 from tests.support.cron import PAGE, as_cron, stand_in
 from tests.support.helpers import (
+    CHECKOUT,
     await_file,
     finish,
     need,
@@ -125,7 +125,7 @@ def test_check():
 
 def test_the_lines_in_the_readme():
     os.environ["ONCE_DIR"] = "locks"
-    lines = LINE.finditer(Path(ROOT, "README.md").read_text())
+    lines = LINE.finditer(Path(CHECKOUT, "README.md").read_text())
     backup, check = (as_cron(found[0], "ONCE_DIR") for found in lines)
     assert run(*check).returncode == 1
     stand_in("backup.sh", "[ $RETRY_ATTEMPT = 2 ]")

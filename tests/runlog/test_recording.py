@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from runutils.common.cli.options import ROOT
 from tests.support.helpers import (
+    CHECKOUT,
     assert_complaint,
     await_file,
     finish,
@@ -112,21 +112,21 @@ def test_a_record_is_plain_json_whatever_the_text(history):
 
 
 def test_the_sample_of_the_first_format_opens():
-    os.environ["RUNLOG_DIR"] = f"{ROOT}/tests/data/runlog-format-1"
+    os.environ["RUNLOG_DIR"] = f"{CHECKOUT}/tests/data/runlog-format-1"
     assert outcomes("backup") == ["ok", "ok", "failed", "skipped", "ok"]
     assert run("runlog", "--show", "--failed", "-l", "backup").stdout.endswith("\ndisk full\n")
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/runlog.md"])
 def test_the_manuals_listing_is_what_the_sample_gives(page):
-    shown = re.search(r"\$ runlog --list\n(.*?)```", Path(ROOT, page).read_text(), re.DOTALL)[1]
-    env = {"RUNLOG_DIR": f"{ROOT}/tests/data/runlog-format-1", "TZ": "UTC"}
+    shown = re.search(r"\$ runlog --list\n(.*?)```", Path(CHECKOUT, page).read_text(), re.DOTALL)[1]
+    env = {"RUNLOG_DIR": f"{CHECKOUT}/tests/data/runlog-format-1", "TZ": "UTC"}
     # The count of failures depends on today's date.
     assert outcome(run("runlog", "--list", env=env)) == (0, shown.replace(" 1  ", " 0  "), "")
 
 
 def test_the_sample_with_a_deadline_an_alert_and_a_gate_opens(history):
-    shutil.copytree(f"{ROOT}/tests/data/runlog-format-2", history)
+    shutil.copytree(f"{CHECKOUT}/tests/data/runlog-format-2", history)
     assert [each.get("gate") for each in records()] == [None, "sqlock", None]
     assert run(*JOB, "--alert", "echo $RUNLOG_STATE", "true").stderr == "recovered\n"
     assert run("runlog", "--check").returncode == 1

@@ -7,11 +7,13 @@ import socket
 import subprocess
 import time
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 
 from tests.support.sandbox import TRACEBACK
 
+CHECKOUT = Path(__file__).parents[2]
 # Seconds. Only a failing test waits this long, so it can suit a busy machine.
 TIMEOUT = 45
 

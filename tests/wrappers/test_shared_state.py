@@ -203,7 +203,7 @@ def test_memoize_waiter_outlasts_its_directory(spawn):
 def test_directory_may_vanish_right_after_it_is_made(tool):
     code = f"""
 import os, sys
-from {tool}.main import main
+from runutils.{tool}.main import main
 mkdir, removals = os.mkdir, [1, 2, 3]
 def vanishing(path, *args, **options):
     mkdir(path, *args, **options)
@@ -234,7 +234,7 @@ def test_tmpfiles_leaves_what_is_in_use(spawn, tmp_path, tool):
 # flock as NFS has it.
 ON_NFS = """
 import errno, fcntl, os, stat, sys
-from {tool}.main import main
+from runutils.{tool}.main import main
 flock = fcntl.flock
 def on_nfs(descriptor, mode):
     read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY

@@ -86,7 +86,11 @@ def test_a_watchdog_outside_sees_progress():
 
 @pytest.mark.parametrize(
     ("setup", "number"),
-    [("pass", signal.SIGKILL), ("pass", signal.SIGTERM), ("del os.O_TMPFILE", signal.SIGTERM)],
+    [
+        ("pass", signal.SIGKILL),
+        ("pass", signal.SIGTERM),
+        ("os.O_TMPFILE = os.O_DIRECTORY", signal.SIGTERM),
+    ],
 )
 def test_a_signal_leaves_the_old_file_alone_even_if_the_command_exits_0(spawn, setup, number):
     script = "trap 'exit 0' TERM; echo half; : >up; while :; do sleep 0.02; done"
@@ -98,7 +102,7 @@ def test_a_signal_leaves_the_old_file_alone_even_if_the_command_exits_0(spawn, s
 
 
 def test_it_works_without_unnamed_files():
-    assert outcome(run(*python("del os.O_TMPFILE", "echo", "new"))) == (0, "", "")
+    assert outcome(run(*python("os.O_TMPFILE = os.O_DIRECTORY", "echo", "new"))) == (0, "", "")
     assert_holds("new\n")
 
 
