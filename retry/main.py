@@ -231,9 +231,7 @@ def retry(arguments: Arguments) -> int:
             if cause := attempt.output.held and attempt.output.held.overflow:
                 message = f"not retrying, as attempt {attempt.number}'s stdout was passed on"
                 raise exits.Failure(f"{message}: {cause}", attempt.finish() or exits.FAILED)
-            for replay in inputs.replays:
-                if replay.failure:
-                    raise replay.failure
+            inputs.check()
             if (status := prepare_next(settings, attempt)) is not None:
                 return status
             attempt = Attempt(settings, attempt.number + 1)

@@ -2,9 +2,10 @@
 
 import fcntl
 import os
+import select
 import stat
 
-from runutils.common.cli import messages
+from runutils.common.cli import exits, messages
 from runutils.common.process import loop
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture
@@ -30,9 +31,17 @@ class Inputs:
     def __init__(self, words: list[str], is_needed: bool) -> None:
         self.replays: list[Replay] = []
         self._start: int | None = None
+        # The pipes that we leave alone, each with its state before the first attempt.
+        self._untouched: dict[int, tuple[int, bool]] = {}
         if not is_needed:
             return
-        sources = _inherited_pipes(words)
+        sources = []
+        for pipe in _inherited_pipes():
+            # Reading ahead would drain a pipe that is meant for a loop around us.
+            if descriptors.CAN_PEEK or _is_named(pipe, words):
+                sources.append(pipe)
+            else:
+                self._untouched[pipe] = _state_of(pipe)
         mode = os.fstat(0).st_mode
         if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
             sources.append(0)
@@ -53,6 +62,17 @@ class Inputs:
         for each in self.replays:
             each.feed(is_last)
 
+    def check(self) -> None:
+        """Raise if another attempt would not get the same input."""
+        for each in self.replays:
+            if each.failure:
+                raise each.failure
+        for pipe, (waited, had_ended) in self._untouched.items():
+            waiting, has_ended = _state_of(pipe)
+            if waiting < waited or (has_ended and not had_ended):
+                cure = f"name it in the command, as /dev/fd/{pipe}"
+                raise exits.Failure(f"cannot replay the input on descriptor {pipe} ({cure})")
+
     def report_loss(self) -> None:
         """Say so if we have read ahead of the command, as the next reader will miss that input."""
         if lost := sum(each.lost for each in self.replays):
@@ -65,18 +85,27 @@ class Inputs:
             os.dup2(each.reader, each.source)
 
 
-def _inherited_pipes(words: list[str]) -> list[int]:
+def _inherited_pipes() -> list[int]:
     """The pipes besides stdin that the command could read."""
     readers, written = [], set()
     for number in descriptors.all_open():
         if number > 2 and os.get_inheritable(number) and pipes.is_pipe(number):
-            if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
-                written.add(os.fstat(number).st_ino)
-            # Elsewhere we would read ahead, and drain a pipe that is not meant for the command.
-            elif descriptors.CAN_PEEK or f"/dev/fd/{number}" in " ".join(words):
+            if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
                 readers.append(number)
+            else:
+                written.add(os.fstat(number).st_ino)
     # A pipe that comes with both its ends, like make's jobserver, holds tokens and not input.
     return [number for number in readers if os.fstat(number).st_ino not in written]
+
+
+def _is_named(pipe: int, words: list[str]) -> bool:
+    return any(f"/dev/fd/{pipe}" in word or f"<&{pipe}" in word for word in words)
+
+
+def _state_of(pipe: int) -> tuple[int, bool]:
+    """How many bytes wait in it, and whether it has reached its end."""
+    waiting = pipes.bytes_waiting(pipe)
+    return waiting, not waiting and bool(pipes.poll(pipe, select.POLLIN))
 
 
 class HeldOutput(Held):

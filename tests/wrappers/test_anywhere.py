@@ -162,3 +162,11 @@ def test_memoize_does_not_wait_for_itself_on_a_bsd(imitate):
     imitate("bsd")
     Path("job").write_text("[ -e inner ] || { : >inner; memoize sh job; }; echo ran")
     assert_complaint(run("memoize", "sh", "job"), "memoize", "a parent process is writing", 0)
+
+
+def test_retry_makes_no_attempt_without_input_that_it_could_not_record(imitate):
+    imitate("bsd")
+    Path("job").write_text("wc -l <&3; exit 1")
+    result = sh("exec 3< <(seq 3); wait $!; retry -n 2 -d 0 sh job")
+    assert result.stdout == "3\n"
+    assert_complaint(result, "retry", "cannot replay the input on descriptor 3")
