@@ -15,6 +15,7 @@ GROUPS = {
     "start-up": [wrappers.start_up],
     "bulk": [wrappers.bulk],
     "dependencies": [wrappers.dependencies],
+    "restoring": [wrappers.restoring],
     "nq": [jobs.nq],
     "nq-batch": [jobs.batch],
     "nq-list": [jobs.long_list],

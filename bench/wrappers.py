@@ -4,8 +4,9 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from statistics import median
 
-from bench.measure import compared, in_turn, missing, shell, sized, write_lines
+from bench.measure import compared, in_turn, missing, shell, sized, time_once, write_lines
 
 PYTHON = "`python -E -c pass`"
 COPY = "`cat f \\| cat`"
@@ -133,3 +134,22 @@ def dependencies():
     commands = {"hash": ["memoize", "--hash", "f", *hit[1:]], "sum": ["sha256sum", "f"]}
     times = in_turn(commands, rounds=3)
     yield compared("a hit with `--hash` of 200 MB", times["hash"], "sha256sum", times["sum"], 1.2)
+
+
+def restoring():
+    for number in range(10_000):
+        Path(f"out/{number // 100}").mkdir(parents=True, exist_ok=True)
+        Path(f"out/{number // 100}/{number}.o").write_bytes(os.urandom(100_000))
+    hit = ["memoize", "-d", "built", "--generates", "out", "true"]
+    subprocess.run(hit, check=True)
+    subprocess.run(["tar", "-cf", "out.tar", "out"], check=True)
+    times = {"ours": [], "tar": []}
+    for _ in range(3):
+        for name, command in ("ours", hit), ("tar", ["tar", "-xf", "out.tar"]):
+            shutil.rmtree("out")
+            os.sync()
+            times[name].append(time_once(command))
+    work = "a hit that restores 1 GB in 10,000 files"
+    yield compared(work, median(times["ours"]), "`tar -x`", median(times["tar"]), 2.5)
+    work = "its peak memory"
+    yield missing(work, "/usr/bin/time") or sized(work, peak_megabytes(hit), 50)

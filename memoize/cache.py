@@ -1,4 +1,9 @@
-"""The cache on disk. An entry is the raw bytes of one stdout, with a file of details beside it."""
+"""The cache on disk. An entry is the raw bytes of one stdout, with a file of details beside it.
+
+The details are a line of numbers, some words, any stderr, and any archive of generated paths; see
+docs/formats.md. `draft` writes both files and renames them into place. A reader takes no lock, and
+checks that the sizes in the details agree with both files. If they do not, the entry is a miss.
+"""
 
 import errno
 import fcntl
@@ -26,6 +31,10 @@ _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
 _MOST_ATTEMPTS = 10
 
 
+class Unusable(Exception):
+    """Generated paths cannot be stored, or their archive cannot be trusted. The text says why."""
+
+
 def beside(path: str, suffix: str) -> str:
     directory, name = os.path.split(path)
     return os.path.join(directory, f".{name}{suffix}")
@@ -39,10 +48,14 @@ class Entry:
     label = ""
     command: list[str] = []
     programs: list[str] = []
+    # For the word that names each program, that program's version; see `inputs`.
+    versions: dict[str, str] = {}
     # The most that stdin has offered the command without being read; see `inputs`.
     unread = 0
     # The file that holds the stderr, and where. A size of -1 means that it was not kept.
     details_file, stderr_start, stderr_size = -1, 0, -1
+    # The archive of generated paths, which follows the stderr: its bytes, and its members.
+    archive_size = archive_count = 0
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -73,20 +86,32 @@ class Entry:
             from runutils.common.process import loop
 
             loop.call(fcntl.flock, file, fcntl.LOCK_SH)  # See `Draft._rename`.
-        head = os.pread(file, 128, 0).partition(b"\n")[0]
-        size, _, length, stderr_size, *_ = map(int, head.split())
-        self.stderr_start = len(head) + 1 + length
-        if (size, self.stderr_start + max(stderr_size, 0)) != (self.size, os.fstat(file).st_size):
+        head = os.pread(file, 256, 0).partition(b"\n")[0]
+        size, _, words_size, *_ = map(int, head.split())
+        self.stderr_start = len(head) + 1 + words_size
+        if size != self.size or not 0 < self.stderr_start <= os.fstat(file).st_size:
             return False
         self._decode(os.pread(file, self.stderr_start, 0))
-        return True
+        if self.archive_start + self.archive_size == os.fstat(file).st_size:
+            return True
+        self.status, self.stderr_size, self.archive_size, self.archive_count = 0, -1, 0, 0
+        return False
 
     def _decode(self, details: bytes) -> None:
         head, _, rest = details.partition(b"\n")
-        _, self.status, _, self.stderr_size, *more = map(int, head.split())
-        self.unread, programs = more or (0, 0)
+        _, self.status, _, self.stderr_size, *newer = map(int, head.split())
+        # Earlier releases wrote fewer numbers.
+        newer += [0] * (5 - len(newer))
+        self.unread, programs, versions, self.archive_size, self.archive_count = newer
         self.label, *words = map(os.fsdecode, rest.split(b"\0"))
-        self.command, self.programs = words[: len(words) - programs], words[len(words) - programs :]
+        versions_at = len(words) - 2 * versions
+        programs_at = versions_at - programs
+        self.command, self.programs = words[:programs_at], words[programs_at:versions_at]
+        self.versions = dict(zip(words[versions_at::2], words[versions_at + 1 :: 2], strict=True))
+
+    @property
+    def archive_start(self) -> int:
+        return self.stderr_start + max(self.stderr_size, 0)
 
     def is_younger_than(self, seconds: float) -> bool:
         return 0 <= self.age < seconds

@@ -11,15 +11,37 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from runutils.memoize.generated import Generated
+
 MISSING = "missing"
 # The errors that mean no such file, or a link that leads to none.
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+# Running a project's code or checks writes these, so they would change the key of the next run.
+_TOOL_CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
+
+
+def is_pattern(typed: str) -> bool:
+    return any(char in typed for char in "*?[{") and not os.path.lexists(typed)
+
+
+def fixed_part(typed: str) -> str:
+    """The path itself, or the directory that holds all that a pattern can match."""
+    while is_pattern(typed):
+        typed = os.path.dirname(typed)
+    return typed or "."
 
 
 class Dependencies:
-    def __init__(self, deps: list[str], hashed: list[str], cache_root: "Callable[[], str]") -> None:
+    def __init__(
+        self,
+        deps: list[str],
+        hashed: list[str],
+        cache_root: "Callable[[], str]",
+        generated: "Generated | None",
+    ) -> None:
         self._paths = deps + hashed
         self._cache_root = cache_root
+        self._generated = generated
         self.fields: list[str] = []
         self.missing: list[str] = []
         # The times, size, inode and mode of each file that was scanned.
@@ -33,6 +55,17 @@ class Dependencies:
                 self.fields.append(f"\0{kind}\0{path}\0{version}")
                 if version == MISSING:
                     self.missing.append(path)
+
+    @property
+    def fault(self) -> str | None:
+        """Why nothing may be cached: a dependency that names nothing would never change the key.
+
+        A pattern may match nothing, as long as some other dependency exists.
+        """
+        is_all = len(self.missing) == len(self._paths)
+        if required := [path for path in self.missing if is_all or not is_pattern(path)]:
+            return "no such dependency: '" + "', '".join(required) + "'"
+        return None
 
     def changed(self) -> str:
         """A file that has changed since the last scan, if any, even if it has been changed back."""
@@ -49,14 +82,32 @@ class Dependencies:
         self._by_content = by_content
         # Each directory is read once, however many links lead to it.
         self._trees: dict[tuple[int, int], str] = {}
-        if os.path.lexists(typed) or not any(char in typed for char in "*?[{"):
+        if not is_pattern(typed):
             return self._named(typed)
         rows, covered = [], "\0"
         for path in _matches(typed):
-            if not path.startswith(covered):
+            if not (path.startswith(covered) or self._is_left_out(path, typed)):
                 rows.append(f"{path}\0{self._named(path)}")
                 covered = os.path.join(path, "")
         return _digest(rows) if rows else MISSING
+
+    def _is_left_out(self, match: str, pattern: str) -> bool:
+        if any(name not in pattern for name in _TOOL_CACHES.intersection(match.split("/"))):
+            return True
+        if not self._generated:
+            return False
+        return self._generated.covers(match) or self._is_generated(os.path.realpath(match))
+
+    def _is_generated(self, place: str) -> bool:
+        """Whether that real path is generated, or is a directory that holds nothing else.
+
+        `--generates build/out` makes `build` too, which a fresh checkout lacks.
+        """
+        if not (self._generated and self._generated.leads_through(place)):
+            return False
+        if place in self._generated.places:
+            return True
+        return all(self._is_generated(f"{place}/{name}") for name in os.listdir(place))
 
     def _named(self, path: str) -> str:
         if not (status := _stat(path)):
@@ -92,10 +143,14 @@ class Dependencies:
         if (identity := _identity(status)) in self._trees:
             return self._trees[identity]
         self._trees[identity] = "directory"
-        rows = []
+        rows, real_path = [], os.path.realpath(path) if self._generated else ""
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for entry in sorted(os.scandir(descriptor), key=lambda entry: entry.name):
+                if entry.name in _TOOL_CACHES:
+                    continue
+                if real_path and self._is_generated(os.path.join(real_path, entry.name)):
+                    continue
                 try:
                     rows.append(f"{entry.name}\0{self._member(path, entry)}")
                 except FileNotFoundError:
@@ -109,9 +164,10 @@ class Dependencies:
         path = f"{directory}/{entry.name}"
         if not entry.is_symlink():
             return self._version(path, entry.stat())
-        return (
-            self._named(path) if os.path.isfile(path) or os.path.isdir(path) else os.readlink(path)
-        )
+        leads_to_generated = self._generated and self._generated.covers(path)
+        if (os.path.isfile(path) or os.path.isdir(path)) and not leads_to_generated:
+            return self._named(path)
+        return os.readlink(path)
 
 
 def _matches(pattern: str) -> list[str]:

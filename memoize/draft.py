@@ -1,4 +1,11 @@
-"""Writing an entry: one writer at a time, and nothing to see until it is whole."""
+"""Writing an entry: one writer at a time, and nothing to see until it is whole.
+
+A writer locks the entry's `.partial` file, and fills it with the command's output. Beside it, the
+file for the next details holds only the writer's pid for now; `--forget` cancels the run by
+removing that. To commit, the writer fills in the details and renames both files into place.
+
+A writer that is KILLed leaves those two files, unlocked. The next writer or sweep removes them.
+"""
 
 import fcntl
 import os
@@ -18,6 +25,8 @@ if TYPE_CHECKING:
 
 # How long a caller waits for another run before it says so.
 _SILENT_WAIT = 1.0
+# The archive's size and its count of members have a fixed width, as they are filled in last.
+_ARCHIVE_FIELDS = b"%15d %10d"
 
 
 class _Busy(exits.Failure):
@@ -136,16 +145,15 @@ class Draft:
                 self.is_writable = False
         return self.is_writable
 
-    def commit(self, status: int, unread: int, stderr: "Spool | None") -> bool:
+    def commit(
+        self, status: int, unread: int, versions: dict[str, str], stderr: "Spool | None"
+    ) -> bool:
         """Make it the entry. Returns False if it was cancelled, or the cache was removed."""
         lookup, settings = self._lookup, self._lookup.settings
-        words = b"\0".join(map(os.fsencode, [settings.label, *settings.command, *lookup.programs]))
-        stderr_size = stderr.size if stderr else -1
-        numbers = self.size, status, len(words), stderr_size, unread, len(lookup.programs)
-        details = b"%d %d %d %d %d %d\n" % numbers + words
         failure_path = beside(lookup.path, FAILURE)
         try:
-            if not self._rename(failure_path if status else lookup.path, details, stderr):
+            first_byte = self._write_details(status, unread, versions, stderr)
+            if not self._rename(failure_path if status else lookup.path, first_byte):
                 return False
         except (OSError, exits.Failure) as error:
             if isinstance(error, FileNotFoundError) or not locks.is_at(self.descriptor, self._path):
@@ -153,24 +161,44 @@ class Draft:
             if isinstance(error, OSError):
                 raise exits.cannot("write the cache entry", lookup.path, error) from None
             raise
-        if settings.file and not (status or stderr):
+        if settings.file and not (status or stderr or lookup.generated):
             directories.remove(beside(lookup.path, DETAILS))  # Nothing would read them.
         if not status and os.path.lexists(failure_path):
             cache.forget(failure_path)
         return True
 
-    def _rename(self, path: str, details: bytes, stderr: "Spool | None") -> bool:
+    def _write_details(
+        self, status: int, unread: int, versions: dict[str, str], stderr: "Spool | None"
+    ) -> bytes:
+        """Write them with a wrong first byte, and return the right one; see `_rename`."""
+        lookup, file = self._lookup, self._details
+        texts = [lookup.settings.label, *lookup.settings.command, *lookup.programs]
+        texts += [text for pair in versions.items() for text in pair]
+        words = b"\0".join(map(os.fsencode, texts))
+        stderr_size = stderr.size if stderr else -1
+        head = b"%d %d %d %d " % (self.size, status, len(words), stderr_size)
+        head += b"%d %d %d " % (unread, len(lookup.programs), len(versions))
+        os.lseek(file, 0, os.SEEK_SET)  # The details are longer than the pid that they replace.
+        output.write(file, b"?" + head[1:] + _ARCHIVE_FIELDS % (0, 0) + b"\n" + words)
+        if stderr and stderr.size:
+            stderr.send(file)
+        if lookup.generated and not status:
+            from runutils.memoize import archive
+
+            start = os.lseek(file, 0, os.SEEK_CUR)
+            count = archive.store(lookup.generated.places, file)
+            size = os.fstat(file).st_size - start
+            output.write_at(file, _ARCHIVE_FIELDS % (size, count), len(head))
+        if stderr_size > 0 or lookup.generated:
+            os.fsync(file)
+        return head[:1]
+
+    def _rename(self, path: str, first_byte: bytes) -> bool:
         """Put the output and its details in place, as one step for readers.
 
         No call renames two files. So the details go first, locked and with a wrong first byte,
         and become valid once their entry has followed. A reader in between waits for the lock.
         """
-        os.ftruncate(self._details, 0)
-        os.lseek(self._details, 0, os.SEEK_SET)
-        output.write(self._details, b"?" + details[1:])
-        if stderr and stderr.size:
-            stderr.send(self._details)
-            os.fsync(self._details)
         if self.size:
             os.fsync(self.descriptor)  # Or a power cut could leave the name on half the bytes.
         os.utime(self.descriptor)
@@ -185,7 +213,7 @@ class Draft:
         if not os.path.lexists(beside(path, DETAILS)):
             cache.forget(path)  # --forget came between the two renames.
             return False
-        output.write_at(self._details, details[:1], 0)
+        output.write_at(self._details, first_byte, 0)
         return True
 
     def release(self) -> None:

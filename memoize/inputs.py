@@ -7,12 +7,15 @@ import stat
 
 from runutils.common import suite
 from runutils.common.process import programs
+from runutils.common.state import keys
 from runutils.common.streams import output
 from runutils.common.system import pipes
 from runutils.common.system.signals import signal
 
 # What stdin offers. A silent pipe may be idle for good, or have a writer that is slow to start.
 NOTHING, SILENCE, BYTES = range(3)
+# How much of a program tells a script from a binary.
+_HEAD = 512
 
 
 def offset() -> int | None:
@@ -97,18 +100,38 @@ class StdinWatch:
 
     def was_read(self) -> bool:
         """Whether the command read stdin. True also if that cannot be ruled out."""
-        accessed = self._listener is not None and pipes.bytes_waiting(self._listener) > 0
-        if not self._stream:
-            is_unseen = self._offset is None and self._listener is None
-            return accessed or is_unseen or offset() != self._offset
-        (before, was_hung_up), (after, hung_up) = self._stream, stream_state()
-        if after < before or (not before and (accessed or (hung_up > was_hung_up and not after))):
+        if self._stream:
+            return self._was_stream_read(*self._stream)
+        if self._offset is None and self._listener is None:
+            return True  # A device has no offset, so nothing would have shown a read.
+        return self._was_accessed() or offset() != self._offset
+
+    def _was_accessed(self) -> bool:
+        return self._listener is not None and pipes.bytes_waiting(self._listener) > 0
+
+    def _was_stream_read(self, waited: int, was_hung_up: bool) -> bool:
+        """Compare the pipe or socket with what it was before the command. The first row decides:
+
+        bytes that wait now                 it was read
+        fewer                               yes
+        none before, and it was accessed    yes
+        none, and its writer has left       yes: the command may have waited for that
+        as many, and nothing else is new    if more were written meanwhile
+        otherwise                           if it was accessed, or if we could not have seen that
+        """
+        waiting, is_hung_up = stream_state()
+        if waiting < waited:
             return True
-        if (after, hung_up) == self._stream:
-            # Bytes came, yet no more of them wait. A socket does not tell us of their coming.
-            return signal.SIGURG in signal.sigpending() if pipes.is_pipe(0) else accessed
-        # More may have come, and hide a read. Only now does an access count, as a peek is one too.
-        return accessed or self._listener is None
+        if not waited and self._was_accessed():
+            return True
+        if not waiting and is_hung_up and not was_hung_up:
+            return True
+        if (waiting, is_hung_up) == (waited, was_hung_up):
+            # A socket does not tell us of a write. An access counts only there, as a peek is one.
+            return (
+                signal.SIGURG in signal.sigpending() if pipes.is_pipe(0) else self._was_accessed()
+            )
+        return self._was_accessed() or self._listener is None
 
 
 def named_descriptor(words: list[str], stdin_is_keyed: bool) -> str:
@@ -138,13 +161,44 @@ def program_paths(words: list[str]) -> list[str]:
     """Where PATH leads the command's name; in a stack of our wrappers, any word may be that."""
     paths = []
     for name in words[: 32 if os.path.basename(words[0]) in suite.COMMANDS else 1]:
-        if "/" not in name and not name.startswith("-"):
-            try:
-                directory = os.path.realpath(os.path.dirname(programs.find(name)))
-            except programs.CannotStart:
-                continue
+        if "/" not in name and (found := programs.find_or_none(name)):
+            directory = os.path.realpath(os.path.dirname(found))
             # Both count: the pythons of two virtual environments are links to one file.
             paths.append(path := os.path.join(directory, name))
             if os.path.islink(path):
                 paths.append(os.path.realpath(path))
     return paths
+
+
+def program_versions(words: list[str]) -> dict[str, str]:
+    """For the word that names each of the command's programs, the version of that program."""
+    if len(words) > 1:
+        from runutils.memoize import launchers
+
+        words = launchers.program_words(words)
+    return {word: version for word in words if (version := version_of(word))}
+
+
+def version_of(word: str) -> str | None:
+    """A text that changes when the program does, or None if there is no such program.
+
+    A script goes by its content, as each checkout gives it a new mtime. A binary is too large to
+    read on each run, and goes by its size and mtime, which each copy of an image keeps.
+    """
+    path = word if "/" in word else programs.find_or_none(word)
+    try:
+        if not path or not stat.S_ISREG((status := os.stat(path)).st_mode):
+            return None
+    except OSError:
+        return None
+    try:
+        with open(path, "rb", buffering=0) as file:
+            head = file.read(_HEAD)
+            if head.startswith(b"#!") or b"\0" not in head:
+                digest = keys.sha256(head)
+                while block := file.read(pipes.BLOCK):
+                    digest.update(block)
+                return digest.hexdigest()
+    except OSError:
+        pass  # A binary may be run without being readable.
+    return f"{status.st_size} {status.st_mtime_ns}"

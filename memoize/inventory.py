@@ -21,7 +21,9 @@ class Item:
         status, entry = os.stat(path), cache.open_entry(path)
         self.path = path
         self.age = now - status.st_mtime
-        self.bytes = status.st_size + (max(entry.stderr_size, 0) if entry else 0)
+        self.bytes = status.st_size + (
+            max(entry.stderr_size, 0) + entry.archive_size if entry else 0
+        )
         self.label = (entry and entry.label) or None
         self.command = (entry and entry.command) or None
         self.status = entry.status if entry else 0

@@ -3,7 +3,7 @@
 import os
 
 from runutils.common.cli import durations, exits, messages
-from runutils.common.cli.options import Arguments
+from runutils.common.cli.options import Arguments, not_empty
 from runutils.common.process import stack
 from runutils.common.state import directories, keys
 from runutils.common.streams import output
@@ -14,6 +14,7 @@ from runutils.memoize.cache import Entry
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from runutils.memoize.dependencies import Dependencies
+    from runutils.memoize.generated import Generated
 
 
 def parse_variable(name: str) -> str:
@@ -38,11 +39,12 @@ class Settings:
         self.variables = sorted(set(arguments.all("--env", parse_variable)))
         self.deps = sorted(set(arguments.all("--dep", str)))
         self.hashed = sorted(set(arguments.all("--hash", str)))
+        self.generates = arguments.all("--generates", not_empty)
         self.stderr = arguments.has("--stderr")
         self.cache_failure = arguments.get("--cache-failure", durations.parse, None)
         self.refresh_after = arguments.get("--refresh-after", durations.parse, None)
         self.slide = arguments.has("--slide")
-        self.empty = arguments.has("--empty")
+        self.empty = arguments.has("--empty") or bool(self.generates)
         self.stale_if_error = arguments.get("--stale-if-error", durations.parse, None)
         self.buffer = arguments.has("--buffer") or self.stale_if_error is not None
         self.mode = arguments.one_of("--cache-only", "--refresh", "--forget", "--list")
@@ -69,6 +71,8 @@ class Settings:
         arguments.one_of("--list", "--file")
         # Sliding would keep the entry too young ever to be renewed.
         arguments.one_of("--slide", "--refresh-after")
+        # A renewal would build in the working directory, behind the caller's back.
+        arguments.one_of("--generates", "--refresh-after")
         if self.mode == "--list" and arguments.operands:
             raise exits.Failure(f"--list takes no command: '{arguments.operands[0]}'")
         if "/" in self.name:
@@ -99,6 +103,7 @@ class Lookup:
         chosen = os.path.expanduser(settings.directory)
         self._root = chosen and os.path.realpath(chosen)
         self._may_move = bool(chosen) and not os.path.isabs(chosen)
+        self.generated = self._find_generated() if settings.generates else None
         fields = self._key_fields()
         self._names = [settings.name]
         if settings.is_keyed:
@@ -113,6 +118,19 @@ class Lookup:
                 raise
             self.path, self.fault = "", failure
 
+    def _find_generated(self) -> "Generated":
+        from runutils.memoize.dependencies import fixed_part
+        from runutils.memoize.generated import Generated
+
+        settings, generated = self.settings, Generated(self.settings.generates)
+        generated.refuse_overlap("the working directory", ".")
+        for path in *settings.deps, *settings.hashed:
+            generated.refuse_overlap(f"the dependency '{path}'", fixed_part(path))
+        root = settings.file or self._root or settings.cache_root()
+        generated.refuse_overlap("the cache", root)
+        generated.refuse_inside(root)
+        return generated
+
     def _key_fields(self) -> list[str]:
         # No argument can hold a NUL, so none can pass for one of these.
         settings, fields = self.settings, []
@@ -125,8 +143,12 @@ class Lookup:
         if (settings.deps or settings.hashed) and settings.is_keyed:
             from runutils.memoize.dependencies import Dependencies
 
-            self.dependencies = Dependencies(settings.deps, settings.hashed, settings.cache_root)
+            self.dependencies = Dependencies(
+                settings.deps, settings.hashed, settings.cache_root, self.generated
+            )
             fields += self.dependencies.fields
+        if self.generated:
+            fields += [f"\0generates\0{name}" for name in self.generated.names]
         return fields
 
     def _directory_fields(self) -> list[list[str]]:
@@ -177,11 +199,43 @@ class Lookup:
             return "the entry was made without --stderr"
         if self.named_input:
             return f"an argument is input: '{self.named_input}'"
+        if self.dependencies and self.dependencies.fault:
+            return self.dependencies.fault
+        if self.generated and not (entry.archive_count or entry.status):
+            return "the entry was made without --generates"
         if entry.programs and (other := set(self.programs).difference(entry.programs)):
             return f"the entry was not made by '{min(other)}'"
+        for word, version in entry.versions.items() if settings.is_keyed else ():
+            if self._has_changed(word, version):
+                return f"its program has changed: '{word}'"
         if settings.is_keyed and not settings.stdin and entry.unread < inputs.offered():
             return "the entry was made without input; add </dev/null if there is none"
         return ""
+
+    def _has_changed(self, word: str, version: str) -> bool:
+        """A program that PATH lacks is no change, as a hit may spare installing it."""
+        now = inputs.version_of(word)
+        if now is None:
+            return "/" in word and self.settings.mode != "--cache-only"
+        return now != version
+
+    def restore(self, entry: Entry) -> bool:
+        """Put back what the entry's command generated. If that fails, the entry is a miss."""
+        if not self.generated:
+            return True
+        from runutils.memoize import archive
+
+        try:
+            archive.restore(
+                self.generated.places, entry.details_file, entry.archive_start, entry.archive_count
+            )
+        except (cache.Unusable, OSError) as error:
+            cause = exits.explain(error) if isinstance(error, OSError) else error
+            self.unusable = f"cannot restore from the entry: {cause}"
+            if self.settings.mode != "--cache-only":
+                messages.say(self.unusable)
+            return False
+        return True
 
     def entry(self) -> Entry | None:
         """The entry of a success."""
@@ -202,8 +256,10 @@ class Lookup:
     def why_missed(self, entry: Entry | None) -> str:
         if self.settings.mode == "--refresh":
             return "--refresh is given"
-        if entry is None:
+        if entry is None or self.unusable:
             return self.unusable or "there is no entry"
+        if entry.is_younger_than(self.settings.ttl):
+            return "the entry does not answer this run"
         if entry.age < 0:
             return "the entry is from the future"
         age, ttl = durations.show(entry.age), durations.show(self.settings.ttl)
@@ -226,7 +282,7 @@ class Lookup:
     def serve_failure(self, failure: Entry, old: Entry | None) -> int:
         reason = f"the command failed with status {failure.status}"
         reason += f", {durations.show(failure.age)} ago"
-        if old and self.may_serve_stale(old):
+        if old and self.may_serve_stale(old) and self.restore(old):
             return self.serve_stale(old, reason)
         messages.log(reason)
         self._serve(failure, with_stdout=not self.settings.buffer)

@@ -16,6 +16,7 @@ OPTIONS = (
     Option("--env", "NAME"),
     Option("--dep", "PATH"),
     Option("--hash", "PATH"),
+    Option("--generates", "PATH"),
     Option("--stderr"),
     Option("--cache-failure", "DUR"),
     Option("--refresh-after", "DUR"),
@@ -52,7 +53,8 @@ def memoize(arguments: Arguments) -> int:
         lookup.forget()
         return 0
     old = lookup.entry()
-    if old and old.is_younger_than(settings.ttl) and settings.mode != "--refresh":
+    is_fresh = old and old.is_younger_than(settings.ttl) and settings.mode != "--refresh"
+    if old and is_fresh and lookup.restore(old):
         is_due = settings.refresh_after is not None and old.age >= settings.refresh_after
         if is_due and settings.mode != "--cache-only":
             from runutils.memoize.miss import renew_in_background

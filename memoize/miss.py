@@ -1,6 +1,7 @@
 """Running the command, and keeping its output while passing it on."""
 
 import os
+import time
 
 from runutils.common import program
 from runutils.common.cli import exits, messages
@@ -12,7 +13,7 @@ from runutils.common.streams import output
 from runutils.common.streams.capture import Capture, Sink
 from runutils.common.system import descriptors, signals
 from runutils.memoize import inputs
-from runutils.memoize.cache import Entry
+from runutils.memoize.cache import Entry, Unusable
 from runutils.memoize.draft import Draft
 from runutils.memoize.lookup import Lookup
 
@@ -22,20 +23,21 @@ if TYPE_CHECKING:
 
 # A command that died of one of these was stopped, and has not failed.
 _STOPPED = {exits.SIGNALLED + number for number in (*signals.ENDING, signals.signal.SIGKILL)}
+# An mtime may lag behind our own clock by a tick of the kernel's.
+_TICK = 0.02
 
 
 def run_on_miss(lookup: Lookup, old: Entry | None, in_background: bool = False) -> int:
-    settings, draft = lookup.settings, Draft(lookup)
-    if settings.is_keyed and (word := lookup.named_input or inputs.named_pipe(settings.command)):
-        cure = "use a file and --hash, or --stdin"
-        messages.say(f"not cached: an argument is input ({cure}): '{word}'")
-        return _run(lookup, draft, None)
+    """Become the entry's one writer and run the command, unless another run has done that first."""
+    settings, draft, began = lookup.settings, Draft(lookup), time.monotonic()
+    if reason := _why_no_entry_will_do(lookup):
+        messages.say(f"not cached: {reason}")
+        return Miss(lookup, draft, None).run()
     if not draft.lock(waits=not in_background):
-        return _run(lookup, draft, old)
+        return Miss(lookup, draft, old).run()
     try:
-        # One that was committed while we waited is the answer, however short our TTL.
         new = lookup.entry()
-        if new and not (old and old.inode == new.inode) and settings.mode != "--refresh":
+        if new and _is_answer(lookup, new, old, time.monotonic() - began) and lookup.restore(new):
             draft.release()
             return lookup.serve_hit(new)
         if failed := lookup.failure():
@@ -43,11 +45,27 @@ def run_on_miss(lookup: Lookup, old: Entry | None, in_background: bool = False) 
             return lookup.serve_failure(failed, new)
         draft.begin(is_refresh=in_background or settings.mode == "--refresh")
         if not in_background:
-            return _run(lookup, draft, new)
-        # Unless the entry was forgotten just now. A renewal has no stdin to learn from.
-        return _run(lookup, draft, new, new.unread) if new and new.is_in_place() else 0
+            return Miss(lookup, draft, new).run()
+        if not (new and new.is_in_place()):
+            return 0  # The entry was forgotten just now.
+        return Miss(lookup, draft, new, new.unread).run()  # A renewal has no stdin to learn from.
     finally:
         draft.release()
+
+
+def _why_no_entry_will_do(lookup: Lookup) -> str | None:
+    if not lookup.settings.is_keyed:
+        return None
+    if word := lookup.named_input or inputs.named_pipe(lookup.settings.command):
+        return f"an argument is input (use a file and --hash, or --stdin): '{word}'"
+    return lookup.dependencies.fault if lookup.dependencies else None
+
+
+def _is_answer(lookup: Lookup, new: Entry, old: Entry | None, waited: float) -> bool:
+    """An entry that was committed while we waited answers us, however short our TTL is."""
+    if lookup.settings.mode == "--refresh" or (old and old.inode == new.inode):
+        return False
+    return new.is_younger_than(lookup.settings.ttl) or abs(new.age) < waited + _TICK
 
 
 def renew_in_background(lookup: Lookup, old: Entry) -> None:
@@ -68,65 +86,122 @@ def renew_in_background(lookup: Lookup, old: Entry) -> None:
         messages.log(f"cannot fork: {error.strerror}")
 
 
-def _run(lookup: Lookup, draft: Draft, old: Entry | None, unread: int = inputs.NOTHING) -> int:
-    settings = lookup.settings
-    loop.start()  # A stalled stderr must not keep the entry locked.
-    messages.log(f"no fresh cache; running the command ({lookup.why_missed(old)})")
-    if missing := lookup.dependencies and lookup.dependencies.missing:
-        messages.say("no such dependency: '" + "', '".join(missing) + "'")
-    for name in [name for name in os.environb if name.startswith(b"MEMOIZE_")]:
-        del os.environb[name]
-    offered = inputs.NOTHING if settings.stdin else inputs.offered()
-    must_watch = draft.is_writable and not settings.stdin and (offered or inputs.offset())
-    watch = inputs.StdinWatch() if must_watch else None
-    stdout = StdoutCopy(draft, streams=not settings.buffer)
-    stderr = StderrCopy() if settings.stderr and not descriptors.was_closed(2) else None
-    capture = Capture(stdout, stderr)
-    stale = old if old and lookup.may_serve_stale(old) else None
-    try:
-        command = Command(settings.command, settings.foreground, is_job=True)
-        result = Child(command, capture, stdin=lookup.stdin).finish()
-    except CannotStart as failure:
-        if not stale:
-            raise
-        draft.release()
-        return lookup.serve_stale(stale, str(failure))
-    read_stdin = watch is not None and watch.was_read()
-    fault = draft.failure or (stderr and stderr.failure)
-    try:
-        size = draft.size + (stderr.spool.size if stderr else 0)
-        if draft.is_writable and not fault and _is_worth_keeping(lookup, result, size):
-            if read_stdin:
-                messages.say("not cached: the command read stdin (add --stdin, or </dev/null)")
-            elif lookup.dependencies and (changed := lookup.dependencies.changed()):
-                messages.say(f"not cached: a dependency changed during the run: '{changed}'")
-            elif draft.commit(
-                result.status, max(unread, offered), stderr.spool if stderr else None
-            ):
-                messages.log(f"cached {size} bytes")
-    finally:
-        draft.release()
+class Miss:
+    """One run of the command: run it, store its output if that is sound, and deliver it."""
+
+    def __init__(
+        self, lookup: Lookup, draft: Draft, old: Entry | None, unread: int = inputs.NOTHING
+    ) -> None:
+        """`unread` is what an earlier run's stdin is known to have offered without being read."""
+        self._lookup, self._settings, self._draft, self._old = lookup, lookup.settings, draft, old
+        settings = self._settings
+        offered = inputs.NOTHING if settings.stdin else inputs.offered()
+        self._unread = max(unread, offered)
+        may_read = not settings.stdin and (offered or inputs.offset())
+        self._watch = inputs.StdinWatch() if draft.is_writable and may_read else None
+        # Taken before the run, so that an edit during it is a change too.
+        self._versions = inputs.program_versions(settings.command) if settings.is_keyed else {}
+        self._stdout = StdoutCopy(draft, streams=not settings.buffer)
+        self._stderr = StderrCopy() if settings.stderr and not descriptors.was_closed(2) else None
+        self._capture = Capture(self._stdout, self._stderr)
+
+    def run(self) -> int:
         try:
-            if result.status and settings.buffer:
-                stdout.destination = None
-            else:
-                stdout.deliver(loop.PARTING_GRACE if result.cut_short else None)
+            result = self._run_command()
+        except CannotStart as failure:
+            messages.log("not cached: the command could not start")
+            self._draft.release()
+            if not (stale := self._restore_stale()):
+                raise
+            return self._lookup.serve_stale(stale, str(failure))
+        read_stdin = self._watch is not None and self._watch.was_read()
+        fault = self._draft.failure or (self._stderr and self._stderr.failure)
+        try:
+            if fault:
+                messages.log("not cached: the entry cannot be written")
+            elif self._draft.is_writable:
+                self._store(result, read_stdin)
         finally:
-            capture.relay()
-    if fault:
-        raise fault
-    if result.status and stale and not (result.told_to_end or read_stdin):
-        return lookup.serve_stale(stale, f"the command failed with status {result.status}")
-    return result.exit
+            self._draft.release()
+            self._deliver(result)
+        if fault:
+            raise fault
+        may_fall_back = result.status and not (result.told_to_end or read_stdin)
+        if may_fall_back and (stale := self._restore_stale()):
+            return self._lookup.serve_stale(
+                stale, f"the command failed with status {result.status}"
+            )
+        return result.exit
 
+    def _run_command(self) -> Result:
+        lookup, settings = self._lookup, self._settings
+        loop.start()  # A stalled stderr must not keep the entry locked.
+        messages.log(f"no fresh cache; running the command ({lookup.why_missed(self._old)})")
+        if lookup.dependencies and not lookup.dependencies.fault:
+            tell = messages.say if os.isatty(2) else messages.log  # It may be an optional file.
+            for pattern in lookup.dependencies.missing:
+                tell(f"a pattern matches nothing: '{pattern}'")
+        for name in [name for name in os.environb if name.startswith(b"MEMOIZE_")]:
+            del os.environb[name]
+        command = Command(settings.command, settings.foreground, is_job=True)
+        return Child(command, self._capture, stdin=lookup.stdin).finish()
 
-def _is_worth_keeping(lookup: Lookup, result: Result, size: int) -> bool:
-    if result.output != "whole" or result.told_to_end:
-        return False
-    if result.status == 0:
-        return bool(size) or lookup.settings.empty
-    takes_failures = lookup.settings.cache_failure is not None
-    return takes_failures and result.started and result.status not in _STOPPED
+    def _store(self, result: Result, read_stdin: bool) -> None:
+        """Commit the draft, or give the reason. One that the user may not expect is always said."""
+        stderr = self._stderr.spool if self._stderr else None
+        size = self._draft.size + (stderr.size if stderr else 0)
+        if reason := self._why_not_worth_keeping(result, size):
+            messages.log(f"not cached: {reason}")
+        elif reason := self._why_unsound(result, read_stdin):
+            messages.say(f"not cached: {reason}")
+        else:
+            try:
+                if self._draft.commit(result.status, self._unread, self._versions, stderr):
+                    messages.log(f"cached {size} bytes")
+                else:
+                    messages.log("not cached: the entry was forgotten during the run")
+            except Unusable as unusable:
+                messages.say(f"not cached: {unusable}")
+
+    def _why_not_worth_keeping(self, result: Result, size: int) -> str | None:
+        if result.told_to_end:
+            return "memoize was told to end"
+        if result.output != "whole":
+            return "the output is not whole, as its reader left or a process still holds it"
+        if result.status == 0:
+            return None if size or self._settings.empty else "the output is empty (see -e)"
+        if self._settings.cache_failure is None:
+            return f"the command failed with status {result.status}"
+        if not result.started:
+            return "the command could not start"
+        return "the command was stopped by a signal" if result.status in _STOPPED else None
+
+    def _why_unsound(self, result: Result, read_stdin: bool) -> str | None:
+        """Why a later hit on this output could be wrong, if it could."""
+        lookup = self._lookup
+        if read_stdin:
+            return "the command read stdin (add --stdin, or </dev/null)"
+        if lookup.dependencies and (changed := lookup.dependencies.changed()):
+            return f"a dependency changed during the run: '{changed}'"
+        if lookup.generated and not result.status:
+            return lookup.generated.why_incomplete()
+        return None
+
+    def _deliver(self, result: Result) -> None:
+        try:
+            if result.status and self._settings.buffer:
+                self._stdout.destination = None
+            else:
+                self._stdout.deliver(loop.PARTING_GRACE if result.cut_short else None)
+        finally:
+            self._capture.relay()
+
+    def _restore_stale(self) -> Entry | None:
+        """The expired entry, with its generated paths put back, if --stale-if-error allows it."""
+        old = self._old
+        return (
+            old if old and self._lookup.may_serve_stale(old) and self._lookup.restore(old) else None
+        )
 
 
 def _new_spool() -> "Spool":

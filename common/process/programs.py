@@ -18,20 +18,31 @@ class CannotStart(exits.Failure):
 
 def find(name: str) -> str:
     """The path of the file that a shell would run, or else raise CannotStart."""
-    places = os.environ.get("PATH", os.defpath).split(":")
-    paths = [name] if "/" in name else [f"{place or '.'}/{name}" for place in places if name]
-    for path in paths:
-        if os.access(path, os.X_OK) and os.path.isfile(path):
-            return path
+    if path := find_or_none(name):
+        return path
     import errno
 
-    for path in paths:
+    for path in _candidates(name):
         if os.path.isfile(path) or (path == name and os.path.exists(path)):
             raise cannot_start(path, errno.EISDIR if os.path.isdir(path) else errno.EACCES)
     from runutils.common.cli import hints
 
     hint = f" ({cure})" if (cure := hints.for_missing_command(name)) else ""
     raise CannotStart(f"command not found: '{name}'{hint}", exits.NOT_FOUND)
+
+
+def find_or_none(name: str) -> str | None:
+    """The path of the file that a shell would run, if there is one."""
+    return next(filter(_can_run, _candidates(name)), None)
+
+
+def _candidates(name: str) -> list[str]:
+    places = os.environ.get("PATH", os.defpath).split(":")
+    return [name] if "/" in name else [f"{place or '.'}/{name}" for place in places if name]
+
+
+def _can_run(path: str) -> bool:
+    return os.access(path, os.X_OK) and os.path.isfile(path)
 
 
 def _head(path: str) -> bytes:

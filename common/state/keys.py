@@ -6,7 +6,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from hashlib import sha256
+    from hashlib import sha256 as sha256
 else:
     try:  # hashlib loads OpenSSL, which takes longer than a wrapper's whole run.
         sha256 = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256

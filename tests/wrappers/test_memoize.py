@@ -402,6 +402,15 @@ def test_the_sample_with_programs_and_unread_input_opens():
     assert " echo named\n" in run("memoize", "--list").stdout
 
 
+def test_the_sample_with_a_programs_version_and_generated_paths_opens():
+    unpack_sample("3.0.0")
+    line = "memoize", "-c", "--any-dir", "--stderr", "--generates", "out", "./build"
+    assert outcome(run(*line)) == (0, "o\n", "e\n")
+    assert (Path("out/file").read_text(), os.readlink("out/link")) == ("built\n", "file")
+    Path("build").write_text("edited")
+    assert_complaint(run(*line), "memoize", "its program has changed")
+
+
 @pytest.mark.parametrize("release", ["1.0.0", "1.1.0"])
 def test_entries_of_earlier_releases_are_found(release):
     unpack_sample(release)
