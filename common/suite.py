@@ -34,6 +34,10 @@ SECRET_SETTINGS = ("--ping", "RUNLOG_PING")
 GUARDED = ("once", "sqlock")
 # The tool, and its variable, that name the directory for lock files of shared output.
 OUTPUT_LOCKS = ("spew", "SPEW_DIR")
+# What GitHub Actions, GitLab and Azure Pipelines set for steps alone. CI, GITHUB_ACTIONS and
+# TF_BUILD will not do, as the runner's own worker has them.
+STEP_VARIABLES = ("GITHUB_RUN_ID", "CI_JOB_ID", "BUILD_BUILDID")
+POD_VARIABLE = "KUBERNETES_SERVICE_HOST"
 
 
 def load(name: str) -> "Tool | None":

@@ -213,6 +213,8 @@ def _new_spool() -> "Spool":
 class StderrCopy(Sink):
     """Passes stderr on, and keeps a copy."""
 
+    kind = stack.KEPT
+
     def __init__(self) -> None:
         super().__init__(destination=2)
         self.spool = _new_spool()

@@ -194,16 +194,26 @@ class Attempt:
         messages.log(f"attempt {self.number} exit {self.result.status}")
         if reached_max:
             messages.log(f"reached max {self.number} attempts")
-        return self.give_up(self._out_of_time)
-
-    def give_up(self, out_of_time: bool) -> int:
-        """Report the timeouts that end the attempts, if any, and return what retry exits with."""
         self.report_timeout()
-        if not out_of_time:
-            return self.result.exit
-        stack.report("timeout")
-        messages.log(f"reached total timeout {durations.show(self.settings.total_timeout)}")
-        return exits.TIMED_OUT
+        return reach_total_timeout(self.settings) if self._out_of_time else self.result.exit
+
+    def ending(self) -> str:
+        """How it ended, in words that follow "attempt 1"."""
+        if self._timed_out:
+            return f"timed out after {durations.show(self.settings.timeout)}"
+        if not self.result.started:
+            return "could not start"
+        return f"ended with status {self.result.status}"
+
+    def set_output_aside(self) -> None:
+        """Another attempt follows, so what we hold of this one goes to stderr, if anywhere."""
+        if held := self.output.held:
+            if stack.is_recorded() and not self.settings.last_output:
+                held.clear()  # On stderr, half of a dump would go into the history and the alerts.
+            elif held.is_binary:
+                messages.say(f"dropped attempt {self.number}'s binary stdout ({held.size} bytes)")
+                held.clear()
+        self.output.release(2)
 
     def report_timeout(self) -> None:
         """For the last attempt: the command that we ended may have said nothing itself."""
@@ -255,13 +265,28 @@ def prepare_next(settings: Settings, attempt: Attempt) -> int | None:
     if not has_time():
         attempt.output.release(1)
         pause(loop.remaining(settings.deadline) or 0)
-        return attempt.give_up(out_of_time=True)
-    if attempt.output.held and stack.is_recorded() and not settings.last_output:
-        # On stderr, half of a dump would go into the history and the alerts.
-        attempt.output.held.clear()
-    attempt.output.release(2)
+        limit, last = durations.show(settings.total_timeout), f"attempt {attempt.number}"
+        messages.say(f"timed out after {limit} in all; giving up after {last} {attempt.ending()}")
+        return reach_total_timeout(settings)
+    attempt.set_output_aside()
+    announce_sleep(attempt, delay)
     pause(delay)
     return None if pipes.has_reader(1) else attempt.result.exit
+
+
+def reach_total_timeout(settings: Settings) -> int:
+    stack.report("timeout")
+    messages.log(f"reached total timeout {durations.show(settings.total_timeout)}")
+    return exits.TIMED_OUT
+
+
+def announce_sleep(attempt: Attempt, delay: float) -> None:
+    """Tell whoever watches stderr, unless --verbose has."""
+    from runutils.common.streams import notices
+
+    if not messages.is_verbose() and notices.is_stderr_watched():
+        which = f"{attempt.number} of {most}" if (most := attempt.settings.most) else attempt.number
+        messages.say(f"attempt {which} {attempt.ending()}; sleeping {durations.show(delay)}")
 
 
 def backoff_delay(attempt: int, base: float, backoff: str | float, cap: float) -> float:

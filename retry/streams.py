@@ -109,7 +109,7 @@ def _state_of(pipe: int) -> tuple[int, bool]:
 
 
 class HeldOutput(Held):
-    """Also shows the output to a matcher, and tells a terminal why none has come."""
+    """Also shows the output to a matcher, and tells whoever watches why none has come."""
 
     # One notice serves all attempts.
     _notice_was_shown = False
@@ -117,18 +117,22 @@ class HeldOutput(Held):
     def __init__(self, matcher: "Matcher | None", quiet: bool) -> None:
         super().__init__(1, MOST_HELD)
         self._matcher = matcher
-        self._needs_notice = not (quiet or self._notice_was_shown) and os.isatty(2)
+        self._needs_notice = not (quiet or self._notice_was_shown)
+        self.is_binary = False
 
     def write(self, data: bytes) -> None:
         if self._needs_notice:
             self._needs_notice, self.flush_at = False, loop.deadline_after(NOTICE_AFTER)
+        self.is_binary = self.is_binary or b"\0" in data
         super().write(data)
         if self._matcher:
             self._matcher.scan(data)
 
     def flush(self) -> None:
+        from runutils.common.streams import notices
+
         self.flush_at = None
-        if not self.overflow:
+        if not self.overflow and notices.may_tell_of_holding():
             HeldOutput._notice_was_shown = True
             messages.say("holding stdout until the attempt ends; --stream passes it on as it comes")
 

@@ -267,9 +267,15 @@ def kind_given(stream: int) -> int | None:
     for note in _outer_notes:
         if note.describes(stream):
             return note.kind
-    if _is_marked(stream):
-        return os.fstat(stream).st_mode & (LOG | KEPT)
-    return None
+    return kind_marked(stream)
+
+
+def kind_marked(stream: int | str) -> int | None:
+    """The same by the pipe's mode alone, which also shows for another process's stream."""
+    try:
+        return os.stat(stream).st_mode & (LOG | KEPT) if _is_marked(stream) else None
+    except OSError:
+        return None  # That process has just ended.
 
 
 def kind_of(stream: int) -> int:
@@ -279,7 +285,8 @@ def kind_of(stream: int) -> int:
     2. Stderr is a LOG, and so is a stdout that goes to the same place.
     3. A wrapper's pipe is what that wrapper says.
     4. A terminal is a LOG, and so is /dev/null.
-    5. Anything else is a RESULT.
+    5. So is the pipe that a CI runner or Kubernetes keeps as its log.
+    6. Anything else is a RESULT.
     """
     given = kind_given(stream)
     if stream == 1 and given == KEPT:
@@ -289,7 +296,15 @@ def kind_of(stream: int) -> int:
     if given is not None:
         return given
     is_null = os.path.samestat(os.fstat(stream), os.stat(os.devnull))
-    return LOG if is_null or os.isatty(stream) else RESULT
+    return LOG if is_null or os.isatty(stream) or _is_runner_log(stream) else RESULT
+
+
+def _is_runner_log(stream: int) -> bool:
+    if not any(name in os.environ for name in (*suite.STEP_VARIABLES, suite.POD_VARIABLE)):
+        return False
+    from runutils.common.process import runners
+
+    return runners.is_log(proc.own_pid(), stream)
 
 
 def is_log(stream: int) -> bool:

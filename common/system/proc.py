@@ -4,6 +4,7 @@ Every run loads this module. `processes` has the table of all processes, which m
 """
 
 import os
+import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
 
 # The position in `stat_fields` of the address at which the command line is stored.
 _ARGUMENTS_ADDRESS = 45
+# Those of the session and of the kernel's flags, and the flag PF_FORKNOEXEC.
+_SESSION, _FLAGS, _FORKED_WITHOUT_EXEC = 3, 6, 0x40
 
 
 def read(pid: int | str, name: str) -> bytes:
@@ -70,6 +73,64 @@ def visible_ancestors() -> list[int]:
 def descriptor_path(pid: int, descriptor: int) -> str:
     """The path that leads to an open file of one of the `visible_ancestors`."""
     return f"/proc/{pid}/fd/{descriptor}"
+
+
+def own_pid() -> int:
+    """Ours as /proc counts, which may be that of an outer pid namespace. Without /proc it is 0."""
+    try:
+        return int(os.readlink("/proc/self"))
+    except OSError:
+        return 0
+
+
+def open_file(pid: int, descriptor: int) -> os.stat_result | None:
+    """What a process has at that descriptor, or None if it is closed or out of sight."""
+    try:
+        return os.stat(descriptor_path(pid, descriptor))
+    except OSError:
+        return None
+
+
+def is_terminal(pid: int, descriptor: int) -> bool:
+    try:
+        path = os.readlink(descriptor_path(pid, descriptor))
+    except OSError:
+        return False
+    return path.startswith(("/dev/pts/", "/dev/tty", "/dev/console"))
+
+
+def files_read(pid: int) -> "Iterator[os.stat_result]":
+    """The files that a process has open for reading."""
+    for number in _numbers_in(f"/proc/{pid}/fd"):
+        path = descriptor_path(pid, number)
+        try:
+            if os.lstat(path).st_mode & stat.S_IRUSR:  # The link's mode is the descriptor's.
+                yield os.stat(path)
+        except OSError:
+            continue
+
+
+def _numbers_in(directory: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(directory)]
+    except OSError:
+        return []
+
+
+def children(pid: int) -> list[int]:
+    """Those that its main thread started."""
+    return [int(word) for word in read(pid, f"task/{pid}/children").split()]
+
+
+def session_of(pid: int) -> int | None:
+    fields = stat_fields(pid)
+    return int(fields[_SESSION]) if fields else None
+
+
+def is_fork(pid: int) -> bool:
+    """Whether a process still runs its parent's program, as a subshell does."""
+    fields = stat_fields(pid)
+    return bool(fields and int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC)
 
 
 def name_of(pid: int) -> str:

@@ -22,6 +22,8 @@ TOOL_VARIABLES = (
     "SQLOCK_",
     "WATCHDOG_",
 )
+# With these, the tools would take a test's pipes for the log of the CI that runs the suite.
+RUNNER_VARIABLES = ("GITHUB_RUN_ID", "CI_JOB_ID", "BUILD_BUILDID", "KUBERNETES_SERVICE_HOST")
 TRACEBACK = "Traceback (most recent call last)"
 
 
@@ -32,7 +34,9 @@ def new_mark():
 
 def clean_environment(root, mark):
     """Our environment without the tools' settings, and with state under root."""
-    env = {k: v for k, v in os.environ.items() if not k.startswith(TOOL_VARIABLES)}
+    env = {
+        k: v for k, v in os.environ.items() if not k.startswith(TOOL_VARIABLES + RUNNER_VARIABLES)
+    }
     # Installing needs the user's package index and cache, which the new home would hide.
     env.setdefault("PIP_CONFIG_FILE", os.path.expanduser("~/.config/pip/pip.conf"))
     env.setdefault("UV_CACHE_DIR", os.path.expanduser("~/.cache/uv"))

@@ -5,9 +5,11 @@ import socket
 import subprocess
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from runutils.retry.main import TOOL, Attempt, Settings
 from tests.support.helpers import TIMEOUT, await_file, finish, outcome, run, sh, times_run, touch
 from tests.support.terminal import Terminal
 
@@ -208,3 +210,28 @@ def test_leftover_of_each_attempt_writes_where_that_attempt_went():
 def test_reader_that_leaves_ends_a_held_attempt():
     result = sh("retry -d0 sh -c 'echo >>runs; while echo y; do sleep 0.02; done' | true")
     assert (result.returncode, times_run()) == (0, 1)
+
+
+@pytest.mark.parametrize(("timeout", "grace"), [(4, 2), (10, 5), (3600, 5)])
+def test_kill_follows_after_half_the_timeout_and_5s_at_most(timeout, grace):
+    child = mock.Mock()
+    Attempt(Settings(TOOL.parse(["true"])[1]), 1).terminate(child, timeout)
+    child.terminate.assert_called_once_with([signal.SIGTERM, signal.SIGKILL], grace)
+
+
+def test_giving_up_between_attempts_says_so():
+    for timeout in TIMEOUTS:
+        result = run("retry", "-T", timeout, "-d", "1h", "false")
+        if "status" in result.stderr:
+            break
+    said = f"timed out after {timeout} in all; giving up after attempt 1 ended with status 1"
+    assert outcome(result) == (124, "", f"retry: {said}\n")
+
+
+@pytest.mark.parametrize("size", [3, 5_000_000])
+def test_binary_output_of_a_failed_attempt_is_only_counted(size):
+    script = (
+        f"[ $RETRY_ATTEMPT = 2 ] && exec printf 'a\\0'; yes | head -c {size}; printf '\\0'; false"
+    )
+    said = f"retry: dropped attempt 1's binary stdout ({size + 1} bytes)\n"
+    assert outcome(run("retry", "-d0", "sh", "-c", script)) == (0, "a\0", said)
