@@ -6,9 +6,10 @@ import time
 from runutils.common import program
 from runutils.common.cli import durations, exits, messages
 from runutils.common.cli.options import FOREGROUND, Arguments, Option, Tool, whole_number
-from runutils.common.process import loop, stack
+from runutils.common.process import loop
 from runutils.common.process.child import Child
 from runutils.common.process.launch import Command
+from runutils.common.process.reports import Reports
 from runutils.common.state import keys
 from runutils.runlog.history import History
 from runutils.runlog.record import Run, Tail
@@ -102,7 +103,7 @@ def notify(settings: Settings, run: Run, history: History, output: bytes) -> Non
 def record_run(settings: Settings) -> int:
     os.environ.pop("RUNLOG_PING", None)
     loop.start()  # From here on a signal goes to the command, and the run is recorded.
-    reports, tail, began = stack.Reports(), Tail(), time.monotonic()
+    reports, tail, began = Reports(), Tail(), time.monotonic()
     run = Run.begin(settings.label, settings.command.words)
     key, old_key = keys.of_job(settings.label, settings.command.words)
     history = History(settings.directory, key, run)

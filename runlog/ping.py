@@ -8,7 +8,7 @@ from urllib import error, parse, request
 
 from runutils.common.cli import messages
 from runutils.common.process import loop
-from runutils.common.process.stack import Reports
+from runutils.common.process.reports import Reports
 from runutils.common.streams.output import last_bytes
 from runutils.runlog.record import Run
 

@@ -7,7 +7,7 @@ import time
 
 from runutils.common.cli import secrets
 from runutils.common.process import loop, stack
-from runutils.common.process.stack import Summary
+from runutils.common.process.reports import Summary
 from runutils.common.state import keys
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture, Sink

@@ -7,6 +7,7 @@ import stat
 from runutils.common.cli import exits, messages
 from runutils.common.process import loop, stack
 from runutils.common.process.child import Result
+from runutils.common.process.reports import Reports
 from runutils.common.state.replacement import Replacement
 from runutils.common.streams import output
 from runutils.common.streams.capture import Sink
@@ -27,7 +28,7 @@ class OutFile(Sink):
         self._path = path
         self._size = self._synced = 0
         self._has_ended = False
-        self._reports = stack.Reports()
+        self._reports = Reports()
         loop.start()  # From here on, a signal lets us clean up.
         with exits.TryingTo("write the output", path):
             # The name as typed goes first, so that the kernel may refuse to follow a link.

@@ -91,8 +91,9 @@ def join() -> None:
     """Take up the files of the wrappers around us. A wrapper calls this once, as it starts."""
     leave()
     if not _take_inherited():
+        first = _first_descriptor()
         for distance, pid in enumerate(proc.visible_ancestors()):
-            if _take_from_ancestor(pid, is_parent=distance == 0):
+            if _take_from_ancestor(pid, first, is_parent=distance == 0):
                 return
 
 
@@ -131,9 +132,8 @@ def _take_inherited() -> bool:
     return bool(files)
 
 
-def _take_from_ancestor(pid: int, is_parent: bool) -> bool:
-    """Returns whether that process has any of the files."""
-    first = _first_descriptor()
+def _take_from_ancestor(pid: int, first: int, is_parent: bool) -> bool:
+    """Returns whether that process has any of the files, from descriptor `first` on."""
     if (reports := _open_in(pid, first, _REPORTS, os.O_APPEND)) is not None:
         # We are the job itself if the command line names us, or if a script has exec'd us.
         if (is_listed := _is_listed(reports)) or is_parent:
@@ -361,9 +361,6 @@ def show_awaited(stream: int) -> None:
 #   ok                       retry has taken a failure's status for a success
 #   any other word           an outcome, such as `skipped`, `cached` or `stalled`
 
-# The outcomes with which a gate turns its command away.
-_NOT_RUN = ("skipped", "refused", "timeout")
-
 
 def _own_command_line() -> str:
     """Ours, in a form that ends the same as that of any wrapper around us."""
@@ -415,79 +412,19 @@ def report_turned_away(outcome: str) -> None:
             os.close(reports)
 
 
-class Summary:
-    """What the stack below a reader has done so far."""
-
-    def __init__(self) -> None:
-        # What a wrapper said of the last attempt, if anything, and which tool that was.
-        self.outcome = self.tool = ""
-        # The name of a gate that turned its command away, in the stack or in the job's script.
-        self.closed_gate: str | None = None
-        # For each start of the job: its time, and whether it may yet turn out to be a wrapper's.
-        self._starts: list[tuple[float, bool]] = []
-        # Only what a member started as its command counts, and not its hooks.
-        self._members = {os.getpid()}
-
-    @property
-    def attempts(self) -> int:
-        return len(self._starts)
-
-    @property
-    def first_start(self) -> float:
-        """By the monotonic clock, or 0 if the job has not started."""
-        return self._starts[0][0] if self._starts else 0.0
-
-    @property
-    def may_be_wrapper(self) -> bool:
-        """Whether that first start may yet turn out to be a wrapper's."""
-        return bool(self._starts) and self._starts[0][1]
-
-    def add(self, line: str) -> None:
-        sender, moment, tool, event, *details = line.split()
-        pid = int(sender)
-        if event == "join":
-            self._add_join(pid, is_listed=details[0] == "listed")
-        elif event == "turned-away":
-            if int(details[0]) == os.getpid():
-                self.closed_gate = tool
-        elif pid in self._members and event == "start":
-            self._members.add(int(details[0]))
-            self._starts.append((float(moment), details[1] == "unsure"))
-            self.outcome = ""
-        elif pid in self._members and event != "read":
-            self._add_outcome(event, tool)
-
-    def _add_join(self, pid: int, is_listed: bool) -> None:
-        # After a hit, a listed wrapper is only renewing the cache in the background.
-        if pid in self._members or (is_listed and self.outcome != "cached"):
-            self._members.add(pid)
-            if self._starts:
-                self._starts.pop()  # That was this wrapper's start, and not the job's.
-
-    def _add_outcome(self, event: str, tool: str) -> None:
-        if event == "ok":
-            if self.outcome not in _NOT_RUN:  # A gate's refusal is still no run.
-                self.outcome = ""
-        elif event != "killed" or not self.outcome:  # Why it was killed says more than that it was.
-            self.outcome, self.tool = event, tool
+def begin_reading() -> int:
+    """Become a reader, as `reports.Reports` does. Returns the offset of what is reported next."""
+    global _reports, _reporter
+    if _reports is None:
+        opened = descriptors.open_in_memory(_REPORTS, f"{_REPORTS}\n".encode())
+        if opened is not None:
+            fcntl.fcntl(opened, fcntl.F_SETFL, os.O_APPEND)
+            _reports, _reporter = _keep(opened, _first_descriptor()), os.getpid()
+    offset = 0 if _reports is None else os.fstat(_reports).st_size
+    report(f"read {_own_command_line()}")
+    return offset
 
 
-class Reports:
-    """Reads our own reports, and those of the wrappers that we start."""
-
-    def __init__(self) -> None:
-        global _reports, _reporter
-        if _reports is None:
-            opened = descriptors.open_in_memory(_REPORTS, f"{_REPORTS}\n".encode())
-            if opened is not None:
-                fcntl.fcntl(opened, fcntl.F_SETFL, os.O_APPEND)
-                _reports, _reporter = _keep(opened, _first_descriptor()), os.getpid()
-        self._offset = 0 if _reports is None else os.fstat(_reports).st_size
-        report(f"read {_own_command_line()}")
-
-    def summary(self) -> Summary:
-        summary = Summary()
-        if _reports is not None:
-            for line in _read_from(_reports, self._offset).split("\n")[:-1]:
-                summary.add(line)
-        return summary
+def reports_from(offset: int) -> list[str]:
+    """The whole lines that have been reported since then."""
+    return [] if _reports is None else _read_from(_reports, offset).split("\n")[:-1]

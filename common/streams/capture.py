@@ -1,6 +1,5 @@
 """Carrying a command's stdout and stderr from their pipes to sinks."""
 
-import errno
 import os
 import select
 
@@ -151,6 +150,8 @@ class Pump:
         try:
             count = self.sink.take(self.source)
         except OSError as error:
+            import errno
+
             if self._is_pty and error.errno == errno.EIO:
                 return 0  # How a pseudo-terminal says that its last writer is gone.
             raise
@@ -171,24 +172,16 @@ class Pump:
 
 
 class Capture:
-    """Give one to `Child`. A stream with no sink is inherited; one sink for both is one pipe.
+    """Give one to `Child`. A stream with no sink is inherited; one sink for both is one pipe."""
 
-    With `lazy`, a pipe gets its thread only once it is written to, where Linux can signal that.
-    A sink whose pipe stays empty may then hear of no end.
-    """
-
-    def __init__(
-        self, stdout: Sink | None, stderr: Sink | None = None, pty: bool = False, lazy: bool = False
-    ) -> None:
+    def __init__(self, stdout: Sink | None, stderr: Sink | None = None, pty: bool = False) -> None:
         self._sinks = {1: stdout, 2: stderr}
         self._pty = pty
-        self._lazy = lazy and not pty
         self._linger = _linger()
         # For each sink: its first stream, our end, and the command's.
         self._ends: dict[Sink, tuple[int, int, int]] = {}
         self._stand_ins: list[stack.StandIn] = []
         self._pumps: dict[Pump, loop.Task] = {}
-        self._idle: list[Pump] = []
 
     def open(self) -> dict[int, int]:
         """The descriptors that the command gets, by the number that it gets them at."""
@@ -211,10 +204,7 @@ class Capture:
             from runutils.common.streams import pty
 
             return pty.open_for_output()
-        source, writer = os.pipe()
-        if self._lazy:
-            self._lazy = descriptors.signal_on_io(source, signal.SIGCHLD, os.getpid())
-        return source, writer
+        return os.pipe()
 
     def start(self, pid: int, send: "Callable[[int], object]") -> None:
         """The command is about to start, and `send` signals it."""
@@ -224,33 +214,10 @@ class Capture:
         for sink, (stream, source, writer) in self._ends.items():
             os.close(writer)
             sink.begin(pid, source)
-            pump = Pump(source, sink, stream, on_reader_gone)
-            if self._lazy:
-                self._idle.append(pump)
-            else:
-                self._pumps[pump] = loop.Task(pump.run, self._stop)
-        if self._lazy:
-            loop.add_listener(self._wake_pumps)
+            self._start_pump(Pump(source, sink, stream, on_reader_gone))
 
-    def _wake_pumps(self, *_signal: object) -> None:
-        for pump in self._idle[:]:
-            events = pipes.poll(pump.source, select.POLLIN)
-            if events == select.POLLHUP:
-                self._idle.remove(pump)
-                os.close(pump.source)
-            elif events or self._stop_writer < 0:
-                self._start_late(pump)
-
-    def _start_late(self, pump: Pump) -> None:
-        is_running = self._stop_writer >= 0
-        descriptors.stop_signalling(pump.source)
-        try:
-            self._pumps[pump] = loop.Task(pump.run, self._stop, needs_thread=is_running)
-        except loop.NoThread:
-            descriptors.signal_on_io(pump.source, signal.SIGCHLD, os.getpid())
-            pump.take_waiting()
-        else:
-            self._idle.remove(pump)
+    def _start_pump(self, pump: Pump) -> None:
+        self._pumps[pump] = loop.Task(pump.run, self._stop)
 
     def resize(self) -> None:
         """Our terminal has changed its size."""
@@ -269,27 +236,23 @@ class Capture:
         if self._stop_writer >= 0:
             os.close(self._stop_writer)
             self._stop_writer = -1
-            if self._lazy:
-                loop.remove_listener(self._wake_pumps)
-                self._wake_pumps()
+        return self._is_drained()
+
+    def _is_drained(self) -> bool:
         return all(task.done for task in self._pumps.values())
 
     def drain(self, timeout: float | None, give_up: "Callable[[], bool]") -> bool:
         """The command has ended: wait for the rest of its output. False if we stopped waiting."""
-
-        def drained() -> bool:
-            return all(task.done for task in self._pumps.values())
-
         if self._stop_writer >= 0:
             deadline = loop.deadline_after(timeout)
             if self._must_linger():
                 most = None if timeout is None else max(timeout, LINGER)
-                loop.wait(lambda: drained() or give_up(), loop.sooner(most, self._linger))
+                loop.wait(lambda: self._is_drained() or give_up(), loop.sooner(most, self._linger))
             self.stop()
-            loop.wait(lambda: drained() or give_up(), loop.remaining(deadline))
+            loop.wait(lambda: self._is_drained() or give_up(), loop.remaining(deadline))
         for each in self._stand_ins:
             each.close()
-        if loop.wait(drained, loop.PARTING_GRACE):
+        if loop.wait(self._is_drained, loop.PARTING_GRACE):
             os.close(self._stop)
             return True
         for pump in self._pumps:
@@ -298,11 +261,15 @@ class Capture:
 
     def _must_linger(self) -> bool:
         """Whether a pipe still has a writer. Waits do not add up: one in a stack is enough."""
-        sources = [pump.source for pump in self._idle]
-        sources += [pump.source for pump, task in self._pumps.items() if not task.done]
-        if all(pipes.poll(source, select.POLLIN) & select.POLLHUP for source in sources):
+        if all(pipes.poll(source, select.POLLIN) & select.POLLHUP for source in self._sources()):
             return False
         return not any(each.was_awaited() for each in self._stand_ins)
+
+    def _sources(self) -> list[int]:
+        """Our ends of the pipes that have not been read to their end."""
+        return [
+            pump.source for pump, task in self._pumps.items() if not (pump.complete or task.done)
+        ]
 
     def check(self) -> bool:
         """Raise what a sink raised. Returns whether the sinks got all that the command wrote."""

@@ -66,8 +66,12 @@ def ancestors(pid: int) -> "Iterator[int]":
 
 def visible_ancestors() -> list[int]:
     """Those of our own ancestors that /proc lets us look into. Without /proc there are none."""
-    parent = os.getppid()
-    return [parent, *ancestors(parent)] if parent and is_mounted() else []
+    found: list[int] = []
+    pid = os.getppid()
+    while pid and pid not in found and (fields := stat_fields(pid)):
+        found.append(pid)
+        pid = int(fields[1])
+    return found
 
 
 def descriptor_path(pid: int, descriptor: int) -> str:

@@ -16,6 +16,7 @@ from runutils.common.process.child import Child
 from runutils.common.process.launch import Command
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture, Sink
+from runutils.common.streams.lazy import LazyCapture
 from runutils.common.streams.pty import NO_PAGERS
 from runutils.common.streams.status import Status
 from runutils.common.system import pipes, signals
@@ -165,7 +166,7 @@ class Worker:
         if (on_terminal := os.isatty(2)) and os.isatty(1):
             command.variables |= NO_PAGERS
         stderr = Tail(self._sink_for(2))
-        capture = Capture(self._sink_for(1), stderr, pty=on_terminal, lazy=True)
+        capture = LazyCapture(self._sink_for(1), stderr, pty=on_terminal)
         started = time.monotonic()
         child = Child(command, capture, stdin=self._devnull)
         if self._settings.grace:

@@ -1,0 +1,73 @@
+"""Capturing many short commands, most of which print nothing."""
+
+import os
+import select
+
+from runutils.common.process import loop
+from runutils.common.streams.capture import Capture, Pump, Sink
+from runutils.common.system import descriptors, pipes
+from runutils.common.system.signals import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+class LazyCapture(Capture):
+    """Gives a pipe its thread only once it is written to, where Linux can signal that.
+
+    A sink whose pipe stays empty may then hear of no end.
+    """
+
+    def __init__(self, stdout: Sink | None, stderr: Sink | None = None, pty: bool = False) -> None:
+        super().__init__(stdout, stderr, pty)
+        self._is_lazy = not pty
+        self._idle: list[Pump] = []
+
+    def _open_ends(self) -> tuple[int, int]:
+        source, writer = super()._open_ends()
+        if self._is_lazy:
+            self._is_lazy = descriptors.signal_on_io(source, signal.SIGCHLD, os.getpid())
+        return source, writer
+
+    def start(self, pid: int, send: "Callable[[int], object]") -> None:
+        super().start(pid, send)
+        if self._is_lazy:
+            loop.add_listener(self._wake_pumps)
+
+    def _start_pump(self, pump: Pump) -> None:
+        if self._is_lazy:
+            self._idle.append(pump)
+        else:
+            super()._start_pump(pump)
+
+    def _wake_pumps(self, *_signal: object) -> None:
+        for pump in self._idle[:]:
+            events = pipes.poll(pump.source, select.POLLIN)
+            if events == select.POLLHUP:
+                self._idle.remove(pump)
+                os.close(pump.source)
+            elif events or self._stop_writer < 0:
+                self._start_late(pump)
+
+    def _start_late(self, pump: Pump) -> None:
+        is_running = self._stop_writer >= 0
+        descriptors.stop_signalling(pump.source)
+        try:
+            self._pumps[pump] = loop.Task(pump.run, self._stop, needs_thread=is_running)
+        except loop.NoThread:
+            descriptors.signal_on_io(pump.source, signal.SIGCHLD, os.getpid())
+            pump.take_waiting()
+        else:
+            self._idle.remove(pump)
+
+    def stop(self) -> bool:
+        is_running = self._stop_writer >= 0
+        super().stop()
+        if is_running and self._is_lazy:
+            loop.remove_listener(self._wake_pumps)
+            self._wake_pumps()
+        return self._is_drained()
+
+    def _sources(self) -> list[int]:
+        return [pump.source for pump in self._idle] + super()._sources()
