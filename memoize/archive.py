@@ -1,7 +1,7 @@
 """Generated paths as a tar archive: storing them, and putting them back.
 
 The Nth named path is the member `N`, and what it holds follows as `N/NAME`, each directory before
-its contents. The archive has files, directories and links, with their modes, and no times or owners.
+its contents. The archive has files, directories and links, and of each only the mode.
 
 A cache may come from anywhere, so restoring trusts no name. A member is written only into a
 directory that this restore has itself made or checked, and a link in its way is replaced, never

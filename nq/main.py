@@ -10,6 +10,7 @@ from runutils.nq.running.schedule import MOST_JOBS
 OPTIONS = (
     *JOB_OPTIONS,
     Option("--each"),
+    Option("--skip-done", needs="--each"),
     Option("-0 --null", needs="--each"),
     Option("--csv", needs="--each"),
     Option("-I --replace", "STRING", needs="--each"),

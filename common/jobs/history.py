@@ -149,6 +149,20 @@ class History:
             job = later
         return job
 
+    def prerequisite(self, job: Job) -> Job | None:
+        """The job that its --if-ok needed. One that is unknown has succeeded and been cleaned."""
+        record = job.record
+        if "if-ok" not in record.settings:
+            return None
+        if job.number > 1:
+            return record.jobs[job.number - 2]
+        if "environment" in record.settings:
+            return self.job(record.settings["if-ok"])
+        # Nothing was recorded, but a job that did not run was held back by the one before it.
+        earlier = [name for name in self.records if name < record.name]
+        has_run = job.returncode not in (None, exits.FAILED) and job.state != "killed"
+        return None if has_run or not earlier else self.job(earlier[-1])
+
     def failures(self) -> list[Job]:
         """The jobs that count as failed."""
         for record in self.records.values():

@@ -168,8 +168,10 @@ class Record:
     @property
     def is_cut_short(self) -> bool:
         """Whether it is a list whose queueing ended before its input did."""
-        # The lines that a rerun did not queue still count where they were.
-        return self.may_grow and not self.is_alive and bool(self.jobs) and not self.jobs[0].reruns
+        if not (self.may_grow and not self.is_alive and self.jobs):
+            return False
+        # The lines that --rerun did not queue still count where they were.
+        return "skip-done" in self.settings or not self.jobs[0].reruns
 
     @property
     def template(self) -> "Template":

@@ -8,10 +8,14 @@ from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Arguments, not_empty
 from runutils.common.jobs import jobid, joblog, lists, records
 from runutils.common.jobs.queuedir import JOB_OPTIONS, Queue
+from runutils.common.jobs.records import Job
 from runutils.common.jobs.template import Template, column_names
 from runutils.common.process import loop
+from runutils.common.state import locks
 from runutils.common.streams import output
-from runutils.nq.commands.submit import submission_of
+from runutils.nq.commands.ownfiles import is_own_file
+from runutils.nq.commands.resume import Resumption
+from runutils.nq.commands.submit import submission_of, tell_if_paused
 from runutils.nq.running import runner, schedule
 from runutils.nq.running.submission import Submission
 
@@ -60,22 +64,98 @@ class NewList:
 
 
 def print_ids(ids: list[str], arguments: Arguments) -> None:
-    if not arguments.has("--quiet"):
+    if ids and not arguments.has("--quiet"):
         with suppress(BrokenPipeError):  # A reader that leaves stops no list from being queued.
             loop.call(output.write, 1, "".join(f"{job_id}\n" for job_id in ids).encode())
 
 
+def link_to(job: Job) -> tuple[str, str]:
+    """The field that goes before a row which reruns that job."""
+    return "reruns", f"{job.id} {job.origin}"
+
+
+def lock_for_reruns(queue: Queue) -> int:
+    """Whoever queues a job because of what the history says holds this, so that none does twice."""
+    locks.lock(lock := os.open(".", os.O_RDONLY, dir_fd=queue.state))
+    return lock
+
+
+class Queueing:
+    """Takes the lines of stdin a batch at a time. The list is made once a line is left to queue."""
+
+    def __init__(self, submission: Submission, skips_done: bool) -> None:
+        self._submission = submission
+        self._list: NewList | None = None
+        self._own_files = 0
+        self._resumption = Resumption(submission) if skips_done else None
+
+    def add(self, batch: list[bytes]) -> list[str]:
+        """Queue the lines that need it, and return their ids."""
+        queue, lines = self._submission.queue, list(map(os.fsdecode, batch))
+        if "columns" not in self._submission.settings:
+            lines = [line for line in lines if not is_own_file(line, queue)]
+            self._own_files += len(batch) - len(lines)
+        if not self._resumption:
+            return self._store([("line", line) for line in lines])
+        lock = lock_for_reruns(queue)
+        try:
+            return self._store(self._rows_left(self._resumption, lines))
+        finally:
+            locks.release(lock)
+
+    def _rows_left(self, resumption: Resumption, lines: list[str]) -> list[tuple[str, str]]:
+        resumption.catch_up()
+        rows, fields = resumption.rows_for(lines), []
+        if rows and not self._list:
+            resumption.keep_prerequisite(rows[0][1])
+        for line, earlier in rows:
+            if earlier:
+                fields.append(link_to(earlier))
+            fields.append(("line", line))
+        return fields
+
+    def _store(self, fields: list[tuple[str, str]]) -> list[str]:
+        if not fields:
+            return []
+        self._list = self._list or NewList(self._submission)
+        return self._list.add(fields)
+
+    def finish(self) -> None:
+        """The input has ended."""
+        if self._list:
+            self._list.close()
+            tell_if_paused(self._submission.queue)
+        if self._resumption:
+            self._resumption.complete_earlier_lists()
+        tell = messages.say if os.isatty(2) else messages.log
+        if self._resumption:
+            lines = _counted(self._resumption.passed_over, "line")
+            tell(f"passed over {lines} whose job has succeeded, or waits or runs")
+        if self._own_files:
+            tell(f"passed over {self._own_files} of the queue's own files")
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def run(queue: Queue, arguments: Arguments) -> int:
-    submission, new = submission_of(arguments, queue), None
+    submission = submission_of(arguments, queue)
     submission.options = ["-n", *_options_for_jobs(arguments), "--"]
+    if arguments.has("--skip-done"):
+        submission.settings["skip-done"] = ""
     batches = _choose_input(arguments, submission)
+    try:
+        with queue:
+            queue.make_state()  # Even an empty list makes the directory a queue.
+    except OSError as error:
+        raise submission.failure(error) from None
+    queueing = Queueing(submission, arguments.has("--skip-done"))
     loop.start()
     try:
         while lines := _next_batch(batches):
-            new = new or NewList(submission)
-            print_ids(new.add([("line", os.fsdecode(line)) for line in lines]), arguments)
-        if new:
-            new.close()
+            print_ids(queueing.add(lines), arguments)
+        queueing.finish()
     except (exits.Failure, OSError, exits.Interrupted) as error:
         (stored := records.Record(queue, submission.name)).refresh()
         progress = f"(after queueing {len(stored.jobs)})"

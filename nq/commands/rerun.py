@@ -11,7 +11,6 @@ from runutils.common.jobs import jobid
 from runutils.common.jobs.history import History, typed_ids, wanted_states
 from runutils.common.jobs.queuedir import ARCHIVES, Queue
 from runutils.common.jobs.records import Job
-from runutils.common.state import locks
 from runutils.nq.commands import each, submit
 from runutils.nq.running import environments, single
 from runutils.nq.running.submission import Submission
@@ -39,7 +38,7 @@ def run(queue: Queue, arguments: Arguments) -> int:
     with queue:
         queue.make_state()
     # One rerun at a time. Our children keep this lock until their jobs are in the queue.
-    locks.lock(os.open(".", os.O_RDONLY, dir_fd=queue.state))
+    each.lock_for_reruns(queue)
     history = History(queue)
     history.scan()
     named = {job: None for typed in ids for job in history.get(typed).jobs}
@@ -47,7 +46,10 @@ def run(queue: Queue, arguments: Arguments) -> int:
     for job in jobs:
         if not job.is_over:
             raise exits.Failure(f"the job is not over yet: '{job.id}'")
-    return Rerun(history, arguments).queue_all(jobs)
+    status = Rerun(history, arguments).queue_all(jobs)
+    if jobs:
+        submit.tell_if_paused(queue)
+    return status
 
 
 def _chosen(history: History, states: set[str], only_failed: bool) -> list[Job]:
@@ -113,26 +115,12 @@ class Rerun:
             key = jobid.split(job.origin)[0], record.settings.get("environment"), record.owner
             batch = lists.get(key) if record.is_list else None
             # In a list each line needs the one before, so a gap in a chain starts another list.
-            needed = self._prerequisite(job)
+            needed = self._history.prerequisite(job)
             if not batch or (needed and needed.origin != batch[-1].origin):
                 batch = lists[key] = []
                 batches.append(batch)
             batch.append(job)
         return batches
-
-    def _prerequisite(self, job: Job) -> Job | None:
-        """The job that its --if-ok needed. One that is unknown has succeeded and been cleaned."""
-        record = job.record
-        if "if-ok" not in record.settings:
-            return None
-        if job.number > 1:
-            return record.jobs[job.number - 2]
-        if "environment" in record.settings:
-            return self._history.job(record.settings["if-ok"])
-        # Nothing was recorded, but a job that did not run was held back by the one before it.
-        earlier = [name for name in self._history.records if name < record.name]
-        has_run = job.returncode not in (None, exits.FAILED) and job.state != "killed"
-        return None if has_run or not earlier else self._history.job(earlier[-1])
 
     def _prepare(self, job: Job) -> Submission:
         """Take on the job's environment, directory and so on, for our children to inherit."""
@@ -157,7 +145,7 @@ class Rerun:
         return new
 
     def _new_prerequisite(self, job: Job) -> str:
-        if not (needed := self._prerequisite(job)):
+        if not (needed := self._history.prerequisite(job)):
             return ""
         if not (job_id := self._new_ids.get(needed.origin, self._history.latest(needed).id)):
             raise exits.Failure("it depends on a job that was not rerun")
@@ -180,7 +168,7 @@ class Rerun:
                 settings |= {key: old[key]} if key in old else {}
 
     def _queue(self, submission: Submission, batch: list[Job]) -> list[str]:
-        links = [("reruns", f"{job.id} {job.origin}") for job in batch]
+        links = [each.link_to(job) for job in batch]
         if not batch[0].record.is_list:
             return [single.submit(submission, links)]
         new = each.NewList(submission)

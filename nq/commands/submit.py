@@ -89,6 +89,12 @@ def _copy_of_stdin(offset: int) -> int | None:
         return None
 
 
+def tell_if_paused(queue: Queue) -> None:
+    """A person who has just queued something would otherwise wait for it in vain."""
+    if os.isatty(2) and queue.is_paused():
+        messages.say("the queue is paused, so nothing starts until nq --resume")
+
+
 def submit(arguments: Arguments, queue: Queue) -> str:
     submission = submission_of(arguments, queue)
     if not arguments.has("--no-stdin"):
@@ -96,6 +102,7 @@ def submit(arguments: Arguments, queue: Queue) -> str:
         _stop_sharing_stdin()
     job_id = single.submit(submission, [])
     messages.log(f"queued {job_id} in {queue.path}")
+    tell_if_paused(queue)
     if not arguments.has("--quiet"):
         output.write(1, f"{job_id}\n".encode())
     return job_id

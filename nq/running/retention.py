@@ -5,17 +5,20 @@ from runutils.common.jobs.history import History
 from runutils.common.jobs.queuedir import STATE, Queue
 from runutils.common.jobs.records import Record
 
-# How long a success is remembered once its log is gone, in milliseconds.
+# How long a single job's success is remembered once its log is gone, in milliseconds.
 REMEMBERED = 7 * 86400 * 1000
 
 
 def drop_old_successes(queue: Queue) -> None:
-    """Without this, a queue whose jobs use -c or NQDONEDIR would grow for ever."""
+    """Without this, a queue whose jobs use -c or NQDONEDIR would grow for ever.
+
+    A list stays until --clean, as --skip-done needs its successes.
+    """
     history = History(queue)
     history.scan()
     wanted, before = {job.record.name for job in history.jobs()}, records.now() - REMEMBERED
     for record in history.records.values():
-        if record.is_cut_short or any(job.ended > before for job in record.jobs):
+        if record.is_list or any(job.ended > before for job in record.jobs):
             wanted.add(record.name)
     drop_all_but(history, wanted)
 

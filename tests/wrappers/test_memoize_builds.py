@@ -86,7 +86,7 @@ def test_a_data_file_is_no_program(command):
 @pytest.mark.parametrize("dependency", ["--hash src", "--dep src", "--hash 'src/**'"])
 def test_the_caches_of_pythons_tools_do_not_count(dependency):
     os.makedirs("src/a")
-    check = "echo >>runs; for d in __pycache__ a/.mypy_cache; do mkdir -p src/$d; date +%N >src/$d/x; done"
+    check = "echo >>runs; cd src; for d in __pycache__ a/.mypy_cache; do mkdir $d; : >$d/x; done"
     for _ in range(2):
         assert outcome(sh(f'memoize -e {dependency} sh -c "$1"', check)) == (0, "", "")
     assert times_run() == 1
