@@ -4,6 +4,7 @@ import time
 from collections import deque
 from itertools import islice
 
+from runutils.common.cli import exits
 from runutils.common.jobs import jobid
 from runutils.common.jobs.history import History, hold_logs
 from runutils.common.jobs.queuedir import Queue
@@ -11,10 +12,13 @@ from runutils.common.jobs.records import Job, Record
 from runutils.common.jobs.watch import POLL_ALL, Watch
 from runutils.common.process import loop
 from runutils.common.system import pipes
+from runutils.nqtail import ownjob
 
 
 class Backlog:
-    def __init__(self, queue: Queue, ids: list[str], everything: bool, follows: bool) -> None:
+    def __init__(
+        self, queue: Queue, ids: list[str], everything: bool, follows: bool, waits: bool
+    ) -> None:
         self.history = History(queue)
         self.jobs: deque[Job] = deque()
         self._follows = follows
@@ -27,16 +31,36 @@ class Backlog:
         self._rescan_at = 0.0
         self._is_rescan_due = False
         self.history.scan()
-        for found in map(self.history.get, ids):
-            self.jobs += found.jobs
-            if isinstance(found, Record):
-                self._follow_growth(found)
-        if not ids:
-            known = self.history.jobs()
-            self.jobs += [job for job in known if everything or not job.is_over] or known[-1:]
-            for record in self.history.records.values():
-                self._follow_growth(record)
+        # Our output goes to the log of such a job, so following that would never end.
+        self._own = {job for job in self.history.each_job() if ownjob.is_ours(job)}
+        self._avoids_deadlock = bool(self._own) and waits and not follows
+        if ids:
+            self._choose_named(ids, waits)
+        else:
+            self._choose_unnamed(everything)
         hold_logs([job for job in self.jobs if not job.is_over])
+
+    def _choose_named(self, ids: list[str], waits: bool) -> None:
+        for found in map(self.history.get, ids):
+            if found.record.is_list and not found.line:
+                self.jobs += self._showable(list(found.jobs))
+                self._follow_growth(found.record)
+            elif waits and ownjob.is_ours(found.jobs[0]):
+                raise exits.Failure(f"a job cannot follow its own log: '{found.jobs[0].id}'")
+            else:
+                self.jobs += found.jobs
+
+    def _choose_unnamed(self, everything: bool) -> None:
+        known = self._showable(self.history.jobs())
+        self.jobs += [job for job in known if everything or not job.is_over] or known[-1:]
+        for record in self.history.records.values():
+            self._follow_growth(record)
+
+    def _showable(self, jobs: list[Job]) -> list[Job]:
+        """Leave out the job that we run in, and those that may not start until it is over."""
+        if self._avoids_deadlock:
+            jobs = ownjob.without_those_held_up(jobs)
+        return [job for job in jobs if job not in self._own] if self._own else jobs
 
     def keep_only(self, states: set[str]) -> None:
         self.jobs = deque(job for job in self.jobs if job.counts_as in states)
@@ -59,7 +83,7 @@ class Backlog:
         self._reader_gone = self._reader_gone or loop.Task(pipes.wait_for_reader_to_leave, 1)
         # A line has no log until it starts, so until then its list's lock stands for it.
         jobs = followed or islice(self.jobs, 1)
-        names = [job.id if job.started else job.record.name for job in jobs]
+        names = [job.id if job.has_started else job.record.name for job in jobs]
         timeout = self._timeout
         if self._is_rescan_due:
             timeout = loop.sooner(timeout, max(self._rescan_at - time.monotonic(), 0))
@@ -80,7 +104,7 @@ class Backlog:
         new = self.history.scan() if self._follows else []
         growing, self._lists = self._lists | dict.fromkeys(new, 0), {}
         for record, count in growing.items():
-            self.jobs += record.jobs[count:]
+            self.jobs += self._showable(record.jobs[count:])
             self._follow_growth(record)
         hold_logs([job for job in self.jobs if not job.is_over])
 

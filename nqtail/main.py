@@ -52,20 +52,20 @@ def nqtail(arguments: Arguments) -> int:
         arguments.one_of("--bare", other)
     states, follows = wanted_states(arguments), arguments.has("--follow")
     queue = Queue.chosen_by(arguments)
-    ids, is_new = typed_ids(arguments), queue.is_missing
+    ids, is_new = typed_ids(arguments, queue), queue.is_missing
     while queue.is_missing and follows and not ids and pipes.has_reader(1):
         time.sleep(POLL_ALL)
         queue = Queue.chosen_by(arguments)
     limit = descriptors.raise_limit()
     # Every job in a directory that we waited for was queued after we started.
     everything = is_new or any(map(arguments.has, ("--all", "--bare", "--state")))
-    backlog = Backlog(queue, ids, everything, follows)
+    waits = not arguments.has("--no-wait")
+    backlog = Backlog(queue, ids, everything, follows, waits)
     if states:
         backlog.keep_only(states)
     if arguments.has("--bare") and not ids:
         backlog.put_reruns_in_place(keeps_earlier=bool(states) or arguments.has("--all"))
     printer = next((kind for flag, kind in PRINTERS.items() if arguments.has(flag)), Printer)
-    waits = not arguments.has("--no-wait")
     show(backlog, printer, waits, most=limit // 4 if waits and arguments.has("--parallel") else 0)
     return 0
 

@@ -63,9 +63,7 @@ class Printer:
         self.catch_up()
         if self._in_line:
             self._write(b"\n")
-        if self.job.held is not None:
-            os.close(self.job.held)
-            self.job.held = None
+        self.job.release_log()
 
 
 class QuietPrinter(Printer):

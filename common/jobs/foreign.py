@@ -10,7 +10,7 @@ from runutils.common.cli import exits
 from runutils.common.cli.options import STANDARD, Arguments
 from runutils.common.jobs import jobid, joblog
 from runutils.common.jobs.queuedir import JOB_OPTIONS, Queue
-from runutils.common.jobs.records import Job, Record
+from runutils.common.jobs.records import Record
 from runutils.common.system import files
 
 # What release 1.1.0 noted on a job, as an extended attribute of its log or in a file beside it.
@@ -43,12 +43,11 @@ class ForeignRecord(Record):
         self.is_list = False
         self.place = place
         self.notes: dict[str, str] = {}
-        self.jobs.append(Job(self, 1, ""))
-        self.jobs[0].queued, self.jobs[0].pid = jobid.milliseconds(name), jobid.pid(name)
+        self._add("")
         self._was_alive = False
 
     def places(self) -> list[str]:
-        return [self.place] * bool(self.place) + super().places()
+        return [self.place, *super().places()] if self.place else super().places()
 
     def refresh(self) -> None:
         job, self.is_alive = self.jobs[0], False
@@ -63,9 +62,9 @@ class ForeignRecord(Record):
             is_running = bool(status.st_mode & stat.S_IXUSR)
             started = self.notes["started"]
             if started.isdecimal() and int(started) <= jobid.LAST_MILLISECOND:
-                job.started = int(started)
-            elif self.is_alive or job.started < 0:
-                job.started = -(self.is_alive and is_running)  # Negative: at an unknown time.
+                job.started, job.has_started = int(started), True
+            elif is_running:
+                job.has_started = True
             if not self.is_alive:
                 self._read_end(log, status, is_running)
 
@@ -85,7 +84,7 @@ class ForeignRecord(Record):
             path = os.path.join(self.place, f".{self.name}.{subject}")
             directory = None if self.place else self.queue.descriptor
             self.notes[subject] = read_note(log, subject, path, directory)
-        self.jobs[0].rerun = self.notes["rerun"]
+        self.jobs[0].rerun = self.notes["rerun"].partition("\0")[0]
         self.settings = {key: self.notes[key] for key in ("directory", "rerun") if self.notes[key]}
         head = os.pread(log, 4096, 0)
         if (found := _FIRST_LINE.match(head)) and head[found.end() :][:1] != b"\n":

@@ -10,13 +10,16 @@ short is passed over without harm to the next.
 import os
 import time
 
-from runutils.common.jobs import jobid, joblog
+from runutils.common.jobs import jobid, joblog, rows
 from runutils.common.jobs.queuedir import ARCHIVES, Queue
 from runutils.common.streams import output
 from runutils.common.system.signals import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import overload
+
     from runutils.common.jobs.template import Template
 
 STATES = ("queued", "running", "done", "failed", "killed", "lost", "rerun")
@@ -77,52 +80,81 @@ class Cursor:
             size *= 1 if end else 2
 
 
-class Job:
-    """A single job, or one line of a list."""
+class Job(rows.Row):
+    """A single job, or one line of a list: a view of its row in the record's table."""
 
-    # Epoch milliseconds.
-    queued = started = ended = 0
-    returncode: int | None = None
-    pid = 0
+    __slots__ = ("number", "record")
+
+    line = rows.Text(0)
+    # Epoch milliseconds, or 0 if unknown.
+    queued = rows.Number(1)
+    started = rows.Number(2)
+    ended = rows.Number(3)
+    pid = rows.Number(4)
+    returncode = rows.OptionalNumber(5)
     # The size of the log before its status line.
-    size: int | None = None
-    is_cancelled = is_forgotten = False
-    # Whether it still runs, although its list's runner is dead.
-    is_orphan = False
-    # The id of the job that this one ran again, and that of the one that ran this one again.
-    reruns = rerun = ""
-    # Its log, kept open in case that is removed before it is read.
-    held: int | None = None
+    size = rows.OptionalNumber(6)
+    # For a job of C nq, this is known although the time is not.
+    has_started = rows.Flag(7, bit=0)
+    is_cancelled = rows.Flag(7, bit=1)
+    is_forgotten = rows.Flag(7, bit=2)
+    # The id of the job that ran this one again.
+    rerun = rows.Text(8)
+    # For a rerun, the record's `reruns` field: the id of the run before, and that of the first.
+    lineage = rows.Text(9)
+    CELLS = 10
 
-    def __init__(self, record: "Record", number: int, line: str) -> None:
+    def __init__(self, record: "Record", number: int) -> None:
         self.record = record
         self.number = number
-        self.line = line
-        self.id = jobid.of_line(record.name, number) if record.is_list else record.name
-        # The id under which it was first queued.
-        self.origin = self.id
+        self.table = record.table
+        self.first_cell = (number - 1) * self.CELLS
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and (self.record, self.number) == (other.record, other.number)
+
+    def __hash__(self) -> int:
+        return hash((self.record, self.number))
 
     @property
-    def jobs(self) -> list["Job"]:
-        return [self]
+    def id(self) -> str:
+        record = self.record
+        return jobid.of_line(record.name, self.number) if record.is_list else record.name
+
+    @property
+    def reruns(self) -> str:
+        """The id of the job that this one ran again, if any."""
+        return self.lineage.partition(" ")[0]
+
+    @property
+    def origin(self) -> str:
+        """The id under which it was first queued."""
+        return self.lineage.partition(" ")[2] or self.id
 
     @property
     def state(self) -> str:
-        if self.returncode is not None:
-            return "killed" if self.returncode < 0 else "failed" if self.returncode else "done"
-        if not (self.record.is_alive or self.is_orphan):
+        if (returncode := self.returncode) is not None:
+            if returncode < 0:
+                return "killed"
+            return "failed" if returncode else "done"
+        if not (self.record.is_alive or self.number in self.record.orphans):
             return "lost"
-        return "running" if self.started else "queued"
+        return "running" if self.has_started else "queued"
 
     @property
     def counts_as(self) -> str:
         """The state, except that a failure no longer counts once the job has been rerun."""
         state = self.state
-        return "rerun" if self.rerun and state in FAILURES else state
+        return "rerun" if state in FAILURES and self.rerun else state
 
     @property
     def is_over(self) -> bool:
         return self.state not in ("queued", "running")
+
+    @property
+    def held(self) -> int | None:
+        """Its log, if that is kept open in case it is removed before it is read."""
+        return self.record.held_logs.get(self.number)
 
     def open_log(self) -> int | None:
         """Its log, wherever that is now."""
@@ -131,27 +163,68 @@ class Job:
         moved = (joblog.open_regular(f"{place}/{self.id}") for place in self.record.places())
         return self.record.queue.open(self.id) or next(filter(None, moved), None)
 
+    @property
+    def may_have_log(self) -> bool:
+        """A line of a list has no log until it starts."""
+        return self.has_started or not self.record.is_list
+
     def hold_log(self) -> None:
-        if self.held is None and (self.started or not self.record.is_list):
-            self.held = self.open_log()
+        if self.held is None and self.may_have_log and (log := self.open_log()) is not None:
+            self.record.held_logs[self.number] = log
+
+    def release_log(self) -> None:
+        if self.held is not None:
+            os.close(self.record.held_logs.pop(self.number))
+
+
+class Jobs:
+    """The jobs of a record, as a sequence that makes each view when it is asked for."""
+
+    def __init__(self, record: "Record") -> None:
+        self._record = record
+
+    def __len__(self) -> int:
+        return self._record.table.count
+
+    def __iter__(self) -> "Iterator[Job]":
+        return (Job(self._record, index + 1) for index in range(len(self)))
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __getitem__(self, at: int) -> Job: ...
+        @overload
+        def __getitem__(self, at: slice) -> list[Job]: ...
+
+    def __getitem__(self, at: int | slice) -> Job | list[Job]:
+        numbers = range(1, len(self) + 1)
+        if isinstance(at, slice):
+            return [Job(self._record, number) for number in numbers[at]]
+        return Job(self._record, numbers[at])
 
 
 class Record:
-    """An id names a record or one job in it, so both have `record`, `jobs` and `is_over`."""
+    """A single job or a list, as far as its file has been read."""
 
     def __init__(self, queue: Queue, name: str) -> None:
         self.queue = queue
         self.name = name
-        self.record = self
         self.is_list = jobid.is_list(name)
         # docs/formats.md lists the settings.
         self.settings: dict[str, str] = {}
         # The words before the command in a log's first line, and the command or a list's template.
         self.options: list[str] = []
         self.command: list[str] = []
-        self.jobs: list[Job] = []
+        self.table = rows.Table(Job.CELLS)
+        self.jobs = Jobs(self)
+        self.has_reruns = False
         self.owner = -1
         self.is_alive = True
+        # By their numbers: the lines that still run although their runner is dead, the jobs that
+        # have started and not ended, and the logs that are kept open.
+        self.orphans: set[int] = set()
+        self._unended: set[int] = set()
+        self.held_logs: dict[int, int] = {}
         self._cursor = Cursor()
         self._template: Template | None = None
         self._cancelled_at = self._queued_at = 0
@@ -159,7 +232,7 @@ class Record:
 
     @property
     def is_over(self) -> bool:
-        return not self.is_alive and all(job.is_over for job in self.jobs)
+        return not self.is_alive and not self.orphans
 
     @property
     def may_grow(self) -> bool:
@@ -222,9 +295,9 @@ class Record:
         # A new record is locked before its file in the queue is there. But a list with lines needs
         # its runner, whether or not the submitter still holds the record.
         self.is_alive |= is_locked and not (self.is_list and self.jobs)
-        for job in self.jobs if self.is_list and not self.is_alive else ():
-            if job.started and job.returncode is None:
-                job.is_orphan = self.queue.is_locked(job.id)
+        if self.is_list and not self.is_alive:
+            logs = {number: jobid.of_line(self.name, number) for number in self._unended}
+            self.orphans = {number for number, log in logs.items() if self.queue.is_locked(log)}
 
     def read(self, descriptor: int) -> None:
         self.owner = os.fstat(descriptor).st_uid
@@ -250,30 +323,36 @@ class Record:
             self.settings[key] = value
 
     def _add(self, line: str) -> None:
-        job = Job(self, len(self.jobs) + 1, line)
-        self.jobs.append(job)
+        self.table.add_row()
+        job = Job(self, self.table.count)
+        job.line = line
         job.queued = self._queued_at or jobid.milliseconds(self.name)
         if not self.is_list:
             job.pid, job.rerun = jobid.pid(self.name), self.settings.get("rerun", "")
         if self._next_reruns:
-            job.reruns, _, job.origin = self._next_reruns.partition(" ")
-            self._next_reruns = ""
+            job.lineage, self._next_reruns = self._next_reruns, ""
+            self.has_reruns = True
         if self._cancelled_at:
             self._apply_event("cancel", job.number, self._cancelled_at)
 
     def _apply_event(self, kind: str, number: int, moment: int, *details: int) -> None:
         if number == ALL and kind == "cancel":
             self._cancelled_at = moment
-        for job in self.jobs if number == ALL else [self.jobs[number - 1]]:
+        if not 0 <= number <= self.table.count:
+            raise IndexError(number)
+        for job in self.jobs if number == ALL else [Job(self, number)]:
             if kind == "start":
-                job.started = moment
+                job.started, job.has_started = moment, True
+                self._unended.add(job.number)
             elif kind == "pid":
                 job.pid = details[0]
             elif kind == "end":
                 job.ended, (job.returncode, job.size) = moment, details
+                self._unended.discard(job.number)
+                self.orphans.discard(job.number)
             elif kind == "forget":
                 job.is_forgotten = True
             elif job.returncode is None:
                 job.is_cancelled = True
-                if self.is_list and not job.started:  # It has no process that could end.
+                if self.is_list and not job.has_started:  # It has no process that could end.
                     job.ended, job.returncode = moment, -signal.SIGTERM

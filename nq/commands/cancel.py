@@ -7,7 +7,7 @@ from functools import cache
 from runutils.common.cli import exits
 from runutils.common.cli.options import Arguments
 from runutils.common.jobs import joblog, records
-from runutils.common.jobs.history import History, typed_ids
+from runutils.common.jobs.history import History, Selection, typed_ids
 from runutils.common.jobs.queuedir import Queue
 from runutils.common.jobs.records import Job, Record
 from runutils.common.process import loop
@@ -24,7 +24,7 @@ _start_times = cache(processes.start_times)
 
 
 def run(queue: Queue, arguments: Arguments) -> int:
-    if bool(ids := typed_ids(arguments)) == arguments.has("--all"):
+    if bool(ids := typed_ids(arguments, queue)) == arguments.has("--all"):
         raise exits.Failure("--kill takes either job ids or --all")
     if queue.is_missing:
         if not ids or not os.path.isdir(place := os.path.dirname(ids[0])):
@@ -32,14 +32,14 @@ def run(queue: Queue, arguments: Arguments) -> int:
         queue = Queue(os.open(place, os.O_RDONLY), place)
     # Jobs start under the lock, so ending one lets none of the others start.
     with queue:
-        chosen: dict[Record, list[Record | Job]] = {}
+        chosen: dict[Record, list[Selection]] = {}
         for found in filter(None, map(History(queue).find, ids or unfinished(queue))):
             chosen.setdefault(found.record, []).append(found)
         jobs = [job for record, named in chosen.items() for job in _note_cancelled(record, named)]
         # The newest come first, as C nq's jobs take no such lock.
-        jobs.sort(key=lambda job: (bool(job.started), -job.queued))
+        jobs.sort(key=lambda job: (job.has_started, -job.queued))
         pids = {pid: job for job in jobs if (pid := _pid_of(job))}
-        for pid in (pid for pid, job in pids.items() if not job.started):
+        for pid in (pid for pid, job in pids.items() if not job.has_started):
             signals.send(pid, signal.SIGTERM)
     for record in chosen:
         record.queue.announce_change()
@@ -49,10 +49,10 @@ def run(queue: Queue, arguments: Arguments) -> int:
     return _wait_for_all(jobs, list(chosen))
 
 
-def _note_cancelled(record: Record, named: list[Record | Job]) -> list[Job]:
+def _note_cancelled(record: Record, named: list[Selection]) -> list[Job]:
     """Add it to the record, which is all that a waiting line needs. Returns the other jobs."""
     jobs = {job: None for found in named for job in found.jobs if not job.is_over}
-    is_whole = record.is_list and record.is_alive and record in named
+    is_whole = record.is_list and record.is_alive and any(not found.line for found in named)
     record.add_events("cancel", [records.ALL] if is_whole else [job.number for job in jobs])
     return [job for job in jobs if not job.is_over]
 
@@ -70,7 +70,7 @@ def _send(pids: dict[int, Job], number: int) -> None:
 def _wait_for_all(jobs: list[Job], chosen: list[Record]) -> int:
     deadline = loop.deadline_after(GRACE)
     for job in jobs:
-        still_waits = job.record.is_list and not job.started
+        still_waits = job.record.is_list and not job.has_started
         if still_waits or not joblog.wait(job.open_log(), loop.remaining(deadline)):
             name = job.record.name
             raise exits.Failure(f"cannot cancel, as another user or host holds its lock: '{name}'")

@@ -20,7 +20,7 @@ _FAILED_WAKE = b"ModuleNotFoundError: No module named 'nq'\n"
 
 
 def run(queue: Queue, arguments: Arguments) -> int:
-    ids, states = typed_ids(arguments), wanted_states(arguments)
+    ids, states = typed_ids(arguments, queue), wanted_states(arguments)
     if bool(ids) == bool(arguments.has("--failed") or states):
         raise exits.Failure("--rerun takes either job ids or --failed or --state")
     submit.limit_of(arguments)
