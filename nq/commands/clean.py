@@ -23,6 +23,9 @@ def run(queue: Queue, arguments: Arguments) -> int:
         return 0
     history = History(queue)
     history.scan()
+    if history.records and queue.state < 0:
+        with queue:
+            queue.make_state()  # Once C nq's logs are gone, nothing else shows that it is a queue.
     failed = set(history.failures())
     wanted: set[str] = set()
     forgotten: set[Job] = set()
