@@ -19,6 +19,8 @@ GROUPS = {
     "nq": [jobs.nq],
     "nq-batch": [jobs.batch],
     "nq-list": [jobs.long_list],
+    "nq-ids": [jobs.many_ids],
+    "nq-listing": [jobs.long_listing],
     "lq": [lines.throughput],
     "lq-synced": [lines.synced_throughput],
     "lq-add": [lines.adding, lines.memory],

@@ -1,13 +1,14 @@
 """nq: the cost of a job, and of one that waits."""
 
 import os
+import resource
 import tempfile
 import time
 from pathlib import Path
 
 from bench.measure import compared, in_turn, megabytes, missing, output_of, shell, sized, time_once
 from bench.wrappers import interpreter
-from runutils.common.jobs import jobid, joblog
+from runutils.common.jobs import jobid, joblog, records
 from runutils.common.system import proc, processes
 
 C_NQ = "/usr/bin/nq"
@@ -114,3 +115,54 @@ def long_list():
     yield sized("100,000 lines that wait", many["memory"], 60)
     for step in "-l", "-w", "-k":
         yield compared(f"`nq {step}` on them", many[step], "on 10,000", few[step], at_most=12)
+
+
+def finished_list(count, has_logs=False):
+    """A queue with a list of lines of 50 bytes that have succeeded, and their ids."""
+    queue = Path(tempfile.mkdtemp(dir="."))
+    (queue / ".nq").mkdir()
+    start = records.now()
+    name = jobid.of(start, jobid.LIST)
+    numbers = range(1, count + 1)
+    with open(queue / ".nq" / name, "wb") as record:
+        record.write(records.encode([("argument", "true"), ("directory", "/"), ("jobs", "1")]))
+        record.writelines(records.encode([("line", f"{number:050}")]) for number in numbers)
+        record.write(records.encode([("complete", "")]))
+        for number in numbers:
+            events = ("start", ""), ("pid", f" {number + 1}"), ("end", " 0 0")
+            record.write(records.encode([(k, f"{number} {start + number}{v}") for k, v in events]))
+    ids = [jobid.of_line(name, number) for number in numbers]
+    for at, job_id in enumerate(ids if has_logs else ()):
+        if at % 1000:  # Links spare the inodes.
+            os.link(queue / ids[at - at % 1000], queue / job_id)
+        else:
+            (queue / job_id).touch()
+    return str(queue), ids
+
+
+def many_ids():
+    # The room for arguments is a quarter of the stack's limit.
+    resource.setrlimit(
+        resource.RLIMIT_STACK, (32 << 20, resource.getrlimit(resource.RLIMIT_STACK)[1])
+    )
+    lists = {count: finished_list(count) for count in (1500, 15_000, 150_000)}
+    for mode in "-w", "-w --status", "-t", "-k":
+        times = {
+            count: time_once(["nq", "--dir", queue, *mode.split(), *ids])
+            for count, (queue, ids) in lists.items()
+        }
+        for count in 15_000, 150_000:
+            work, fewer = f"`nq {mode}` with {count:,} ids", count // 10
+            yield compared(work, times[count], f"with {fewer:,}", times[fewer], at_most=12)
+
+
+def long_listing():
+    for count in 100_000, 1_000_000:
+        queue = finished_list(count, has_logs=True)[0]
+        for mode in "-l", "-l --json":
+            work = f"`nq {mode}` of {count:,} finished lines"
+            if absent := missing(work, "/usr/bin/time"):
+                yield absent
+                continue
+            time_once(shell(f"/usr/bin/time -f %M -o peak nq --dir {queue} {mode} 2>/dev/null"))
+            yield sized(work, int(Path("peak").read_text()) * 1024 / 1e6, 200)

@@ -196,17 +196,17 @@ class History:
 
     def _note_log(self, job_id: str) -> None:
         name, number = jobid.split(job_id)
-        if job_id in self.records:
-            name, number = job_id, 1
-        elif name not in self.records:
+        record = self.records.get(job_id) or self.records.get(name)
+        if not record:
             # A record is made before its log, so in this order none of our logs looks foreign.
             if not (record := self._load(name) or self.load_foreign(job_id)):
                 return
             self._logs_seen[record.name] = bytearray(len(record.jobs))
-            name, number = record.name, number if record.is_list else 1
-        is_lists_lock = jobid.is_list(job_id) and self.records[name].is_list
-        if not is_lists_lock and 0 < number <= len(self._logs_seen[name]):
-            self._logs_seen[name][number - 1] = True
+        seen = self._logs_seen[record.name]
+        if not record.is_list:
+            seen[0] = True
+        elif job_id != record.name and 0 < number <= len(seen):  # The list's own file is no log.
+            seen[number - 1] = True
 
     def _link_reruns(self, record: Record) -> None:
         """Tell the jobs that this record ran again."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from runutils.common.jobs import records
-from tests.support.helpers import assert_complaint, run, touch, wait_for_file
+from tests.support.helpers import assert_complaint, run, touch, wait_for_file, wait_until
 from tests.support.nq_jobs import held, hold, nq, pid_of, rows, states
 from tests.support.terminal import INTERACTIVE_BASH, Terminal
 
@@ -163,6 +163,14 @@ def test_nqtail_in_a_job_waits_neither_for_that_nor_for_those_behind_it(script):
     nq("-w", "--status")
     log = Path(own).read_text()
     assert (log.count("42\n"), own in log) == (1, False)
+
+
+def test_nqtail_in_a_job_follows_later_jobs_but_not_its_own():
+    own = nq("sh", "-c", "ulimit -f 100; nqtail -f")
+    nq("-j", "2", "sh", "-c", "echo $((6 * 7))")
+    wait_until(lambda: "42\n" in Path(own).read_text())
+    nq("-k", own)
+    assert own not in Path(own).read_text()
 
 
 def test_a_job_may_print_its_own_log_but_not_follow_it():
