@@ -57,10 +57,12 @@ class Backlog:
             self._follow_growth(record)
 
     def _showable(self, jobs: list[Job]) -> list[Job]:
-        """Leave out the job that we run in, and those that may not start until it is over."""
+        """Inside a job: leave out that one, and those that wait for it or follow it."""
+        if not self._own:
+            return jobs
         if self._avoids_deadlock:
             jobs = ownjob.without_those_held_up(jobs)
-        return [job for job in jobs if job not in self._own] if self._own else jobs
+        return [job for job in jobs if job not in self._own and not ownjob.may_follow_us(job)]
 
     def keep_only(self, states: set[str]) -> None:
         self.jobs = deque(job for job in self.jobs if job.counts_as in states)

@@ -20,6 +20,12 @@ def is_ours(job: Job) -> bool:
         return any(os.path.sameopenfile(log, stream) for stream in (1, 2))
 
 
+def may_follow_us(job: Job) -> bool:
+    """Whether it is another nqtail. Two that printed each other's logs would never end either."""
+    words = (word for argument in job.record.command for word in argument.split())
+    return not job.is_over and any(os.path.basename(word) == "nqtail" for word in words)
+
+
 def without_those_held_up(jobs: list[Job]) -> list[Job]:
     """Drop the first job that waits for all others to end, and those that wait behind it."""
     kept, is_held_up = [], False

@@ -173,6 +173,14 @@ def test_nqtail_in_a_job_follows_later_jobs_but_not_its_own():
     assert own not in Path(own).read_text()
 
 
+def test_two_jobs_do_not_follow_each_other():
+    nq("--pause")
+    jobs = [nq("-j", "2", "sh", "-c", "ulimit -f 100; nqtail -p") for _ in range(2)]
+    nq("--resume")
+    nq("-w", "--status")
+    assert max(len(Path(job).read_text()) for job in jobs) < 1000
+
+
 def test_a_job_may_print_its_own_log_but_not_follow_it():
     job = nq("sh", "-c", 'ulimit -f 100; nqtail -n "$NQJOBID" >copy; nqtail "$NQJOBID"')
     assert run("nq", "-w", "--status").returncode == 125
