@@ -19,6 +19,11 @@ def resume(arguments: Arguments) -> int:
     queue = Queue(directory)
     if role == "supervisor":
         return single.supervise(queue, job_id, jobid.pid(job_id))
+    if role == "runner":
+        from runutils.nq.running import runner
+
+        lock, *own = files
+        return runner.resume(Submission(queue, job_id, *own), lock)
     submission = Submission(queue, job_id, *files)
     submission.read(submission.file)
     single.wait_for_turn(submission)

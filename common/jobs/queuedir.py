@@ -23,6 +23,8 @@ JOB_OPTIONS = (
 # The variables that name the directories to which finished logs are moved.
 ARCHIVES = ("NQDONEDIR", "NQFAILDIR")
 STATE = ".nq"
+# An empty directory in `.nq/` that is touched only by nq -k.
+_CANCELS = "cancels"
 
 
 class Queue:
@@ -96,17 +98,21 @@ class Queue:
         """Under the lock: make `.nq/`, for every user who may write in the queue."""
         if self.state < 0:
             os.mkdir(STATE, 0o700, dir_fd=self.descriptor)
-        queue, state = os.fstat(self.descriptor), os.fstat(self.state)
-        # It is never sticky, as users replace each other's order and controls.
-        mode = stat.S_IMODE(queue.st_mode) & ~stat.S_ISVTX | stat.S_IRWXU
-        if (stat.S_IMODE(state.st_mode), state.st_gid) != (mode, queue.st_gid) or not state.st_uid:
-            try:
-                os.fchmod(self.state, mode)
-                os.fchown(self.state, queue.st_uid if os.geteuid() == 0 else -1, queue.st_gid)
-            except OSError:
-                pass  # It is another user's, or we are not in that group.
+        self._share(self.state)
         if not self.has_state(".gitignore"):
             self.write_state(".gitignore", "*\n")
+
+    def _share(self, directory: int) -> None:
+        """Give a directory the queue's permissions."""
+        queue, own = os.fstat(self.descriptor), os.fstat(directory)
+        # It is never sticky, as users replace each other's order and controls.
+        mode = stat.S_IMODE(queue.st_mode) & ~stat.S_ISVTX | stat.S_IRWXU
+        if (stat.S_IMODE(own.st_mode), own.st_gid) != (mode, queue.st_gid) or not own.st_uid:
+            try:
+                os.fchmod(directory, mode)
+                os.fchown(directory, queue.st_uid if os.geteuid() == 0 else -1, queue.st_gid)
+            except OSError:
+                pass  # It is another user's, or we are not in that group.
 
     def has_state(self, name: str) -> bool:
         return os.access(name, os.F_OK, dir_fd=self.state)
@@ -136,6 +142,26 @@ class Queue:
         """Wake whoever watches for a turn."""
         try:
             os.utime(self.state)
+        except OSError:
+            return
+
+    def open_cancels(self) -> int | None:
+        """The directory to watch for cancellations alone, or None if we cannot have it."""
+        try:
+            if not self.has_state(_CANCELS):
+                os.mkdir(_CANCELS, 0o700, dir_fd=self.state)
+            flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+            directory = os.open(_CANCELS, flags, dir_fd=self.state)
+        except OSError:
+            return None
+        self._share(directory)
+        return directory
+
+    def announce_cancellation(self) -> None:
+        """Wake the runners that are far from their turn too."""
+        self.announce_change()
+        try:
+            os.utime(_CANCELS, dir_fd=self.state, follow_symlinks=False)
         except OSError:
             return
 

@@ -53,7 +53,13 @@ def append(descriptor: int, *fields: tuple[str, str]) -> bool:
     """Add to an open record. False if it cannot be written, as on a full disk."""
     data = encode(list(fields))
     try:
-        return os.write(descriptor, data) == len(data)
+        written = os.write(descriptor, data)
+        if data[written : written + 1] in (b"", b"\0"):
+            return written == len(data)
+        # A value that was cut just after a newline of its own must not pass for a whole one.
+        if newlines := written - len(data[:written].rstrip(b"\n")):
+            os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR) - newlines)
+        return False
     except OSError:
         return False
 

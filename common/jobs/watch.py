@@ -24,6 +24,8 @@ class Watch:
         self._writes = writes
         self._threads: dict[str, loop.Task] = {}
         self._watched: dict[int, int] = {}
+        # Open while we hear only of cancellations.
+        self._cancels: int | None = None
         self._has_event = self._must_poll = self._is_listening = False
 
     def on_signal(self, number: int, _from_terminal: bool) -> None:
@@ -39,13 +41,28 @@ class Watch:
         if not watching.signal_on_change(copy, signal.SIGCHLD, self._writes):
             self._must_poll = True
 
+    def _unsubscribe(self, directory: int) -> None:
+        if directory in self._watched:
+            os.close(self._watched.pop(directory))
+
+    def hear_only_cancellations(self, only: bool) -> None:
+        """With True, sleep through the starts and ends of other jobs. Locks still wake us."""
+        if only and self._cancels is None:
+            self._cancels = self._queue.open_cancels()
+            if self._cancels is not None:
+                self._unsubscribe(self._queue.state)
+        elif not only and self._cancels is not None:
+            self._unsubscribe(self._cancels)
+            os.close(self._cancels)
+            self._cancels = None
+
     def wait(self, names: list[str], timeout: float | None = POLL_CONTROLS) -> None:
         """Wait for a change, or for the lock of one of these files in the queue to be freed."""
         if not self._is_listening:
             loop.add_listener(self.on_signal)
             # The first wait returns at once, as we hear only of changes from now on.
             self._has_event = self._is_listening = True
-        self._subscribe(self._queue.state)
+        self._subscribe(self._queue.state if self._cancels is None else self._cancels)
         if self._writes:
             self._subscribe(self._queue.descriptor)
         if not self._has_event:

@@ -1,4 +1,10 @@
-"""nq -k: cancelling jobs, without ever signalling a process that has reused a job's pid."""
+"""nq -k: cancelling jobs, without ever signalling a process that has reused a job's pid.
+
+Under the queue's lock, so that nothing starts meanwhile, the cancellation goes into each record and
+the single jobs that wait get TERM. A waiting line needs no more than the record. Then the running
+jobs are ended, and we wait until their ends are recorded. On a full disk they are ended all the
+same, as one of them may be what fills it.
+"""
 
 import os
 from contextlib import suppress
@@ -30,23 +36,34 @@ def run(queue: Queue, arguments: Arguments) -> int:
         if not ids or not os.path.isdir(place := os.path.dirname(ids[0])):
             return 0
         queue = Queue(os.open(place, os.O_RDONLY), place)
-    # Jobs start under the lock, so ending one lets none of the others start.
     with queue:
-        chosen: dict[Record, list[Selection]] = {}
-        for found in filter(None, map(History(queue).find, ids or unfinished(queue))):
-            chosen.setdefault(found.record, []).append(found)
+        chosen = _by_record(queue, ids or unfinished(queue))
         jobs = [job for record, named in chosen.items() for job in _note_cancelled(record, named)]
-        # The newest come first, as C nq's jobs take no such lock.
+        # Those that wait come first, and the newest of them, as C nq's jobs take no such lock.
         jobs.sort(key=lambda job: (job.has_started, -job.queued))
         pids = {pid: job for job in jobs if (pid := _pid_of(job))}
-        for pid in (pid for pid, job in pids.items() if not job.has_started):
-            signals.send(pid, signal.SIGTERM)
+        for pid, job in pids.items():
+            if not job.has_started:
+                signals.send(pid, signal.SIGTERM)
     for record in chosen:
-        record.queue.announce_change()
+        record.queue.announce_cancellation()
     if pids:
         tree = Tree(*pids, leads_session=True)
         tree.end(signals.DEFAULT_SEQUENCE, GRACE, lambda sig: _send(pids, sig), waits_for_all=False)
-    return _wait_for_all(jobs, list(chosen))
+    _wait_for_jobs(jobs)
+    for record in chosen:
+        _wait_for_record(record)
+    return 0
+
+
+def _by_record(queue: Queue, ids: list[str]) -> dict[Record, list[Selection]]:
+    """What the ids name. Unknown ones are passed over."""
+    history = History(queue)
+    chosen: dict[Record, list[Selection]] = {}
+    for typed in ids:
+        if found := history.find(typed):
+            chosen.setdefault(found.record, []).append(found)
+    return chosen
 
 
 def _note_cancelled(record: Record, named: list[Selection]) -> list[Job]:
@@ -67,31 +84,41 @@ def _send(pids: dict[int, Job], number: int) -> None:
         signals.send(target, number)
 
 
-def _wait_for_all(jobs: list[Job], chosen: list[Record]) -> int:
+def _wait_for_jobs(jobs: list[Job]) -> None:
+    """Raise unless each is soon over."""
     deadline = loop.deadline_after(GRACE)
     for job in jobs:
         still_waits = job.record.is_list and not job.has_started
         if still_waits or not joblog.wait(job.open_log(), loop.remaining(deadline)):
-            name = job.record.name
-            raise exits.Failure(f"cannot cancel, as another user or host holds its lock: '{name}'")
-    for record in chosen:
-        record.refresh()
-        record.await_status()
-        if record.is_list and not record.may_grow and all(job.is_over for job in record.jobs):
-            joblog.wait(record.queue.open(record.name), GRACE)
-    return 0
+            raise exits.Failure(f"{_why_not_over(job)}: '{job.record.name}'")
 
 
-def _pid_of(job: Job) -> int:
-    """The job's pid, if that process is seen to belong to it, or else 0."""
+def _why_not_over(job: Job) -> str:
+    queue = job.record.queue
+    may_write = os.access(job.record.name, os.W_OK, dir_fd=queue.state)
+    if may_write and (not job.is_cancelled or os.fstatvfs(queue.state).f_bavail == 0):
+        return "cannot record the cancellation; make room on the disk, and try again"
+    return "cannot cancel, as another user or host holds its lock"
+
+
+def _wait_for_record(record: Record) -> None:
+    """Wait for the last statuses, and for a runner that has nothing left to do."""
+    record.refresh()
+    record.await_status()
+    if record.is_list and not record.may_grow and all(job.is_over for job in record.jobs):
+        joblog.wait(record.queue.open(record.name), GRACE)
+
+
+def _pid_of(job: Job) -> int | None:
+    """The job's pid, if that process is seen to belong to it."""
     if not 1 < job.pid < 2**31 or (log := job.open_log()) is None:
-        return 0
+        return None
     file, is_locked = os.fstat(log), joblog.is_locked(log)
     os.close(log)
     if not is_locked:
-        return 0
+        return None
     is_ours = _has_log(job.pid, file) if proc.is_mounted() else _matches_in_ps(job)
-    return job.pid if is_ours else 0
+    return job.pid if is_ours else None
 
 
 def _has_log(pid: int, log: os.stat_result) -> bool:

@@ -1,4 +1,4 @@
-"""nq --clean: removing the logs and records of finished jobs, and what a killed nq left behind."""
+"""nq --clean: removing what finished jobs, or a killed nq, left behind."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ from runutils.common.jobs import foreign, jobid, joblog
 from runutils.common.jobs.history import History
 from runutils.common.jobs.queuedir import Queue
 from runutils.common.jobs.records import FAILURES, Job
-from runutils.nq.running import retention
+from runutils.nq.running import environments, retention
 
 # A new log is locked just after it is created under its temporary name. One that still has that
 # name and no lock after this many seconds was left by an nq that was killed.
@@ -48,6 +48,7 @@ def run(queue: Queue, arguments: Arguments) -> int:
     for record in retention.drop_all_but(history, wanted):
         numbers = [job.number for job in record.jobs if job in forgotten and not job.is_forgotten]
         record.add_events("forget", numbers)
+    _remove_environments(history, forgotten)
     _remove_leftovers(queue, history.listing)
     if failed and not (arguments.has("--quiet") or arguments.has("--keep-failed")):
         count = "1 job that counts" if len(failed) == 1 else f"{len(failed)} jobs that count"
@@ -64,6 +65,18 @@ def _remove_log(history: History, job: Job) -> None:
             history.queue.remove(note)
     elif isinstance(job.record, foreign.ForeignRecord) and job.record.place:
         joblog.claim(job.record.place, job.id)
+
+
+def _remove_environments(history: History, forgotten: set[Job]) -> None:
+    """Keep only those of the jobs that are still known, which a rerun may need."""
+    with history.queue:
+        history.scan()  # Jobs may have been queued meanwhile.
+        needed = set()
+        for record in history.records.values():
+            known = (job for job in record.jobs if not job.is_forgotten and job not in forgotten)
+            if record.is_alive or any(known):
+                needed.add(record.settings.get("environment", ""))
+        environments.delete_all_but(history.queue, needed)
 
 
 def _remove_leftovers(queue: Queue, names: set[str]) -> None:

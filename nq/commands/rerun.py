@@ -142,6 +142,7 @@ class Rerun:
         options += ["-n"] * record.is_list + ["-j", settings["jobs"]] * (settings["jobs"] != "1")
         new = Submission(self._history.queue)
         new.settings, new.options, new.command = settings, [*options, "--"], record.command
+        new.is_rerun = True
         return new
 
     def _new_prerequisite(self, job: Job) -> str:
@@ -163,7 +164,7 @@ class Rerun:
             if not (environment := environments.load(old["environment"])):
                 raise exits.Failure("its environment is gone; --new-env gives it yours")
             _set_environment(environment)
-            for key in "environment", *ARCHIVES:
+            for key in ARCHIVES:
                 settings.pop(key, None)
                 settings |= {key: old[key]} if key in old else {}
 

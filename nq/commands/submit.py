@@ -8,7 +8,7 @@ from runutils.common.cli.options import Arguments, whole_number
 from runutils.common.jobs.queuedir import ARCHIVES, Queue
 from runutils.common.streams import output
 from runutils.common.system import descriptors
-from runutils.nq.running import environments, single
+from runutils.nq.running import single
 from runutils.nq.running.schedule import MOST_JOBS
 from runutils.nq.running.submission import PREVIOUS, Submission
 
@@ -23,7 +23,7 @@ def limit_of(arguments: Arguments) -> int:
 def settings_of_caller() -> dict[str, str]:
     """What a job takes from whoever queues it, and a rerun must have again."""
     os.umask(umask := os.umask(0o077))
-    settings = {"umask": f"{umask:03o}", "environment": environments.store()}
+    settings = {"umask": f"{umask:03o}"}
     try:
         settings["directory"] = os.getcwd()
     except OSError:

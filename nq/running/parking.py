@@ -3,6 +3,8 @@
 1. `park` execs flock(1). The pid, children, descriptors and environment survive that.
 2. flock gets the lock and execs a new interpreter, which calls `nq.park.wake`.
 3. `wake` calls `unpark`, and goes on as the job or the supervisor.
+
+A list's runner uses the same way back, without flock, to be rid of its submitter's memory.
 """
 
 import os
@@ -19,7 +21,7 @@ WAKE_SCRIPT = (
     "import sys; sys.argv[0] = 'nq'; sys.path.append(sys.argv.pop(1));"
     " from runutils.nq.park import wake; wake()"
 )
-_OPTIONS = ["flock", "--no-fork", "--shared"]
+_OPTIONS = ["--no-fork", "--shared"]
 
 
 def find_flock(locked: int) -> str:
@@ -33,7 +35,7 @@ def find_flock(locked: int) -> str:
     actions += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
     try:
         path = programs.find("flock")
-        trial = [*_OPTIONS, "--nonblock", "--conflict-exit-code=42", "/dev/fd/0", "true"]
+        trial = ["flock", *_OPTIONS, "--nonblock", "--conflict-exit-code=42", "/dev/fd/0", "true"]
         status = os.waitpid(os.posix_spawn(path, trial, os.environ, file_actions=actions), 0)[1]
     except (programs.CannotStart, OSError):
         return ""
@@ -47,16 +49,27 @@ def park(flock: str, awaited: int, role: str, job_id: str, kept: list[int]) -> N
     # flock opens the path with O_CREAT, which Linux may refuse on another user's file.
     if not flock or os.fstat(awaited).st_uid != os.geteuid() or not os.access(path, os.R_OK):
         return
+    _exec([flock, *_OPTIONS, path], role, job_id, kept, [awaited])
+
+
+def restart(role: str, job_id: str, kept: list[int]) -> None:
+    """Wake at once in a new interpreter. Returns only if we cannot."""
+    _exec([], role, job_id, kept, [])
+
+
+def _exec(waiter: list[str], role: str, job_id: str, kept: list[int], lent: list[int]) -> None:
+    """Exec the words of `waiter` and then those that wake us. `lent` is for the waiter alone."""
     inherited = filter(os.get_inheritable, descriptors.all_open())
     # In any other locale than C, flock would keep the locale's files in memory while it waits.
     locale = f"={os.environ['LC_ALL']}" if "LC_ALL" in os.environ else ""
     state = [FORMAT, role, job_id, " ".join(map(str, kept)), " ".join(map(str, inherited)), locale]
     wake = [sys.executable, "-I", "-S", "-c", WAKE_SCRIPT, os.path.dirname(ROOT), *state]
-    _set_inheritable([awaited, *kept], True)
+    words = [*waiter, *wake]
+    _set_inheritable([*lent, *kept], True)
     try:
-        os.execve(flock, [*_OPTIONS, path, *wake], os.environ | {"LC_ALL": "C"})
+        os.execve(words[0], words, os.environ | {"LC_ALL": "C"})
     except OSError:
-        _set_inheritable([awaited, *kept], False)
+        _set_inheritable([*lent, *kept], False)
 
 
 def unpark(words: list[str]) -> tuple[str, str, list[int]]:

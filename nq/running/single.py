@@ -6,10 +6,12 @@
    the supervisor on the `report` pipe, which closes when it starts or begins a long wait.
 4. The job waits for its turn, and execs the command. Until then it keeps its record locked, and the
    next job parks on that lock, so only the first job that waits is awake.
-5. The supervisor waits for the job's session to empty, and records how the job ended.
+5. The supervisor waits for the job's session to empty, and records how the job ended. On a full
+   disk it keeps the log locked until it can.
 """
 
 import os
+import time
 
 from runutils.common.cli import exits
 from runutils.common.jobs import jobid, joblog, records
@@ -18,9 +20,9 @@ from runutils.common.jobs.watch import POLL_CONTROLS, Watch
 from runutils.common.process import launch, loop, programs
 from runutils.common.system import descriptors, processes, signals
 from runutils.common.system.signals import signal
-from runutils.nq.running import parking
+from runutils.nq.running import parking, room
 from runutils.nq.running.schedule import Obstacle, Schedule
-from runutils.nq.running.submission import Submission, detach
+from runutils.nq.running.submission import Submission, begin_log, detach, end_event
 
 # A wait shorter than this is not worth parking the supervisor, which costs a start of Python.
 BRIEF_WAIT = 0.25
@@ -87,9 +89,17 @@ def _fork_job(submission: Submission, row: list[tuple[str, str]], reply: int) ->
 
 def _try_to_start(submission: Submission, order: Schedule) -> Obstacle | None:
     """Under the queue's lock: count the job as running, or else return what is in its way."""
-    if not (obstacle := submission.obstacle(order)):
-        os.environ.update(submission.start(order, submission.name, log=1))
-    return obstacle
+    if obstacle := submission.obstacle(order):
+        return obstacle
+    # It has its log already, so it runs even on a full disk. It may be the job that makes room.
+    slot = order.free_slot()
+    try:
+        order.take_slot(slot, submission.name)
+    except OSError:
+        pass  # Its entry in the order still holds the others back.
+    records.append(submission.file, records.event("start", 1))
+    os.environ.update(begin_log(submission.name, 1, slot))
+    return None
 
 
 def wait_for_turn(submission: Submission, report: int | None = None) -> None:
@@ -100,7 +110,9 @@ def wait_for_turn(submission: Submission, report: int | None = None) -> None:
         with queue:
             if not (obstacle := _try_to_start(submission, Schedule(queue))):
                 break
-        lock = queue.open(obstacle.lock) if queue.is_locked(obstacle.lock) else None
+        lock = None
+        if obstacle.lock and queue.is_locked(obstacle.lock):
+            lock = queue.open(obstacle.lock)
         left = loop.remaining(brief_until)
         if flock is None and (lock or not left):
             flock = parking.find_flock(submission.file)
@@ -156,6 +168,9 @@ def supervise(queue: Queue, job_id: str, pid: int) -> int:
     submission = Submission(queue, job_id, file or -1)
     if file and os.fstat(file).st_uid == os.geteuid():
         submission.read(file)
+    end = end_event(job_id, 1, returncode)
+    while file and not room.append(file, end):
+        time.sleep(room.RETRY_INTERVAL)
     submission.finish(job_id, os.dup(1), returncode)
     queue.announce_change()
     if job_id and jobid.milliseconds(job_id) % _CLEANUP_PERIOD == 0:

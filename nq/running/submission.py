@@ -9,12 +9,14 @@ from runutils.common import program
 from runutils.common.cli import exits, messages
 from runutils.common.jobs import jobid, joblog, records
 from runutils.common.jobs.queuedir import Queue
-from runutils.common.jobs.records import FAILURES, Record
+from runutils.common.jobs.records import FAILURES, Job, Record
 from runutils.common.process import loop
 from runutils.common.state import locks
 from runutils.common.system import descriptors
 from runutils.common.system.signals import signal
-from runutils.nq.running.schedule import CONDITIONAL, FIRST, PLAIN, Entry, Obstacle, Schedule
+from runutils.nq.running import environments
+from runutils.nq.running.order import CONDITIONAL, FIRST, PLAIN, Entry
+from runutils.nq.running.schedule import Obstacle, Schedule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,12 +36,27 @@ class Submission(Record):
         self.file = file
         # The log of the job that --if-ok needs, if C nq queued it and may remove that log.
         self.held = held
+        self.is_rerun = False
 
     @property
     def entry(self) -> Entry:
         kind = CONDITIONAL if self.settings.keys() & {"if-ok", "if-all-ok"} else PLAIN
         limit = int(self.settings["jobs"])
         return Entry(self.name, FIRST if "first" in self.settings else kind, limit)
+
+    def read_opening(self) -> None:
+        """Read the settings and the command, but none of the rows, of which there may be many."""
+        cursor = records.Cursor()
+        while fields := cursor.read(self.file):
+            for key, value in fields:
+                if key in ("queued", "reruns", "line"):
+                    return
+                if key == "option":
+                    self.options.append(value)
+                elif key == "argument":
+                    self.command.append(value)
+                else:
+                    self.settings[key] = value
 
     def descriptors(self) -> list[int]:
         """Those that its jobs need until they start."""
@@ -48,7 +65,8 @@ class Submission(Record):
     def enter(self, ending: object, rows: list[tuple[str, str]]) -> Schedule:
         """Under the queue's lock: take an id with that ending, a locked record and a place.
 
-        The caller then makes the file that has that id, and holds its lock.
+        The caller then makes the file that has that id, and holds its lock. Our environment is
+        stored as its jobs', under the same lock, so --clean never finds that without the record.
         """
         queue = self.queue
         queue.make_state()
@@ -58,7 +76,9 @@ class Submission(Record):
             has_record = queue.has_state(order.last)
             self.held = -1 if has_record else queue.open(order.last) or -1
             self.settings["if-ok"] = order.last if has_record or self.held >= 0 else ""
-        _close_inherited_logs(queue, [entry.name for entry in order.entries] + order.slots)
+        running = [name for name in order.slots if name]
+        _close_inherited_logs(queue, [entry.name for entry in order.entries] + running)
+        self.settings["environment"] = environments.store(queue)
         self.name, self.is_list = order.add(ending, self.entry), ending == jobid.LIST
         self.file = queue.create_state(self.name, records.encode(self.opening_fields() + rows))
         try:
@@ -101,33 +121,36 @@ class Submission(Record):
         elif "if-all-ok" in self.settings and (failed := self._earlier_failure(history.scan())):
             raise exits.Failure(f"skipped, as an earlier job did not succeed: {failed}")
 
-    def _earlier_failure(self, known: list[Record]) -> str:
-        ours = [record.jobs[0] for record in known if record.name == self.name and record.jobs]
-        origin = jobid.split(ours[0].origin if ours else self.name)
-        for record in (record for record in known if record.name < self.name):
+    def _earlier_failure(self, known: list[Record]) -> str | None:
+        """The id of a job or list that makes --if-all-ok skip us.
+
+        A rerun keeps the place of its first run, so it does not depend on jobs queued after that.
+        """
+        our_place = jobid.split(self._first_id(known))
+        for record in known:
+            if record.name >= self.name:
+                continue
             record.await_status()
             if record.is_cut_short:
                 return record.name
             for job in record.jobs:
-                # A rerun that comes after us has fixed nothing yet.
-                is_fixed = job.is_forgotten or "" < jobid.split(job.rerun)[0] <= self.name
-                if job.state in FAILURES and not is_fixed and jobid.split(job.origin) < origin:
+                if job.state not in FAILURES or _was_mended_before(job, self.name):
+                    continue
+                if jobid.split(job.origin) < our_place:
                     return job.id
-        return ""
+        return None
 
-    def start(self, order: Schedule, job_id: str, log: int) -> dict[str, str]:
-        """Under the queue's lock: count the job as running. Returns its variables."""
-        slot = order.take_slot(job_id)
-        records.append(self.file, records.event("start", jobid.split(job_id)[1]))
-        _write(log, b"\n", is_running=True)
-        return {"NQSLOT": str(slot), "NQJOBID": job_id}
+    def _first_id(self, known: list[Record]) -> str:
+        """The id under which our first job was first queued."""
+        for record in known:
+            if record.name == self.name and record.jobs:
+                return record.jobs[0].origin
+        return self.name
 
     def finish(self, job_id: str, log: int, returncode: int) -> None:
-        """Add the job's end to the record and to the log, put the log away, and unlock it."""
+        """Once the record has the job's end: add that to the log, put it away, and unlock it."""
         archive = self.settings.get("NQFAILDIR" if returncode else "NQDONEDIR")
         removes = not returncode and "remove-log" in self.settings
-        number, size = jobid.split(job_id)[1], os.fstat(log).st_size
-        records.append(self.file, records.event("end", number, returncode, size))
         _write(log, joblog.status_line(returncode), is_running=False)
         try:
             if removes:
@@ -142,6 +165,24 @@ class Submission(Record):
             complain(log, f"cannot {action}: {error.strerror}")
         finally:
             locks.release(log)
+
+
+def _was_mended_before(job: Job, name: str) -> bool:
+    """Whether the failure was forgotten, or queued again no later than the job `name`."""
+    if job.is_forgotten:
+        return True
+    return bool(job.rerun) and jobid.split(job.rerun)[0] <= name
+
+
+def begin_log(job_id: str, log: int, slot: int) -> dict[str, str]:
+    """Show in the log that its job runs. Returns the job's variables."""
+    _write(log, b"\n", is_running=True)
+    return {"NQSLOT": str(slot), "NQJOBID": job_id}
+
+
+def end_event(job_id: str, log: int, returncode: int) -> tuple[str, str]:
+    """The log must stay locked until this is in the record, or the job would seem lost."""
+    return records.event("end", jobid.split(job_id)[1], returncode, os.fstat(log).st_size)
 
 
 def detach(work: "Callable[[int], int]") -> str:
@@ -175,7 +216,7 @@ def _write(log: int, data: bytes, is_running: bool | None = None) -> None:
     try:
         if is_running is not None:
             mode = stat.S_IMODE(os.fstat(log).st_mode) & ~stat.S_IXUSR
-            os.fchmod(log, mode | is_running * stat.S_IXUSR)
+            os.fchmod(log, mode | stat.S_IXUSR if is_running else mode)
         os.write(log, data)
     except OSError:
         return  # A full disk stops no job, and the record still has its end.

@@ -32,9 +32,12 @@ def order():
 
 
 def runner():
-    (pid,) = wait_until(
-        lambda: holders_of([str(path.resolve()) for path in Path().glob(".nq/*.list")])
-    )
+    """Those who wait for the list open its record or its file in the queue, but not both."""
+
+    def holders(pattern):
+        return set(holders_of([str(path.resolve()) for path in Path().glob(pattern)]))
+
+    (pid,) = wait_until(lambda: holders(".nq/*.list") & holders(",*.list"))
     return pid
 
 
