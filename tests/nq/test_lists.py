@@ -229,3 +229,34 @@ def test_nqtail_follows_a_list_as_it_grows(open_list, spawn, options):
     touch("go")
     lines = follower.stdout.read().decode().splitlines()
     assert [line[-5:] for line in lines if line[-5:-1] == "got "] == ["got a", "got b", "got c"]
+
+
+def test_lines_keep_the_limit_on_open_files_that_the_runner_raises():
+    job = f'ulimit -Sn >>limits; {await_file("go")}'
+    sh('ulimit -Sn 40; seq 12 | nq -q -j12 --each sh -c "$1"', job)
+    wait_until(lambda: os.path.exists("limits") and len(Path("limits").read_text().split()) == 12)
+    touch("go")
+    nq("-w", "--status")
+    assert set(Path("limits").read_text().split()) == {"40"}
+
+
+def test_lists_far_from_their_turn_keep_their_order_and_can_be_cancelled():
+    nq("--pause")
+    firsts = [nq("--each", *NOTE, input=f"{name}1\n{name}2\n").split()[0] for name in "abcd"]
+    cancelled = f"{firsts[2][:12]}.list"
+    nq("-k", cancelled)
+    assert not os.path.exists(cancelled)
+    nq("--resume")
+    nq("-w")
+    assert order() == ["a1", "a2", "b1", "b2", "d1", "d2"]
+
+
+def test_a_list_starts_beside_the_last_line_of_the_one_before():
+    nq("--pause")
+    nq("-j2", "--each", *GATED, input="a\n")
+    nq("-j2", "--each", *NOTE, input="b\n")
+    last = nq("-j2", "--each", *NOTE, input="c\n")
+    nq("--resume")
+    nq("-w", "--status", last)
+    touch("a")
+    nq("-w", "--status")
