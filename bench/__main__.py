@@ -8,7 +8,7 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-from bench import jobs, lines, locks, wrappers
+from bench import jobs, lines, locks, scale, wrappers
 from bench.measure import output_of
 
 GROUPS = {
@@ -21,6 +21,8 @@ GROUPS = {
     "nq-list": [jobs.long_list],
     "nq-ids": [jobs.many_ids],
     "nq-listing": [jobs.long_listing],
+    "nq-lists": [scale.many_lists],
+    "nq-runner": [scale.runners],
     "lq": [lines.throughput],
     "lq-synced": [lines.synced_throughput],
     "lq-add": [lines.adding, lines.memory],

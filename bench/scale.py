@@ -20,7 +20,9 @@ def paused_queue():
 
 def time_to_run(lines, lists):
     nq = f"nq --dir {paused_queue()}"
-    time_once(shell(f"for _ in $(seq {lists}); do seq {lines // lists} | {nq} -q --each true; done"))
+    time_once(
+        shell(f"for _ in $(seq {lists}); do seq {lines // lists} | {nq} -q --each true; done")
+    )
     return time_once(shell(f"{nq} --resume && {nq} -w"))
 
 

@@ -26,8 +26,8 @@ def test_a_list_waits_for_room():
     result = on_small_disk(f"""seq 3 | nq -q --each {GATED}; {await_file("up")}
         {FILL}; touch go
         until nq -l 2>&1 | grep -q '1 done'; do sleep 0.02; done
-        nq -l 2>&1 >/dev/null; rm mounted/fill; nq -w --status""")
-    assert outcome(result) == (0, "nq: 2 queued, 1 done\n", "")
+        nq -l 2>&1 | grep -o '2 queued'; rm mounted/fill; nq -w --status""")
+    assert outcome(result) == (0, "2 queued\n", "")
     assert Path("runs").read_text() == "\n" * 3
 
 

@@ -232,7 +232,7 @@ def test_nqtail_follows_a_list_as_it_grows(open_list, spawn, options):
 
 
 def test_lines_keep_the_limit_on_open_files_that_the_runner_raises():
-    job = f'ulimit -Sn >>limits; {await_file("go")}'
+    job = f"ulimit -Sn >>limits; {await_file('go')}"
     sh('ulimit -Sn 40; seq 12 | nq -q -j12 --each sh -c "$1"', job)
     wait_until(lambda: os.path.exists("limits") and len(Path("limits").read_text().split()) == 12)
     touch("go")

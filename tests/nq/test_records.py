@@ -253,6 +253,18 @@ def test_a_queue_of_release_1_1_opens_whole():
     nq("-w")
 
 
+def test_a_queue_of_format_4_opens_whole():
+    unpack("nq-format-4.tar.gz")
+    assert [(row["state"], row["command"]) for row in rows()] == [
+        ("failed", ["false"]),
+        ("done", ["test", "-e", "/"]),
+        ("failed", ["test", "-e", "/no such file"]),
+        ("failed", ["test", "-e", "/no such file"]),
+        ("done", ["test", "-e", "/dev"]),
+    ]
+    assert run("nq", "-l").stderr == "nq: 2 done, 2 failed, 1 rerun\n"
+
+
 def test_a_queue_of_format_3_opens_whole():
     unpack("nq-format-3.tar.gz")
     assert [(row["state"], row["command"]) for row in rows()] == [
