@@ -22,7 +22,7 @@ _CONTEXTS = {
     _DOCUMENT: (rf"{_ESCAPE}|{_SUBSTITUTION}", "", "%s"),
     _ARITHMETIC: (r"\)\)|\$\(\(|\$\(", "))", "%s"),
 }
-_HERE_DOCUMENT = re.compile(
+HERE_DOCUMENT = re.compile(
     r"""(?<!<)<<-?\s*(?P<quote>['"\\]?)(\w+)[^\n]*\n(?P<body>.*?^)\t*\2$""", re.S | re.M
 )
 
@@ -52,7 +52,7 @@ def replace(
 
     To misjudge a context may garble a value, but cannot run it: no value is ever in the script.
     """
-    documents = [] if outermost else list(_HERE_DOCUMENT.finditer(script))
+    documents = [] if outermost else list(HERE_DOCUMENT.finditer(script))
     done, at, contexts = "", 0, [outermost]
     while True:
         tokens, closer, form = _CONTEXTS[contexts[-1]]

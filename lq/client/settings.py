@@ -3,10 +3,10 @@
 import os
 import random
 
-from runutils.common.cli import durations, exits
+from runutils.common.cli import durations
 from runutils.common.cli.options import Arguments, not_empty, whole_number
+from runutils.common.jobs import refusals
 from runutils.common.jobs.template import Template
-from runutils.common.process import programs
 from runutils.lq.client.connection import named_queue
 
 _MOST = 2**31 - 2
@@ -27,14 +27,8 @@ class Settings:
         self.grace = arguments.get("--grace", durations.parse, 0.0)
         self.lease = max(arguments.get("--lease", durations.parse_positive, 30.0), 0.001)
         self.tries = arguments.get("--tries", whole_number(1, _MOST + 1), 0)
-        # Fail now if the command would fail for every line.
-        program = self.template.words[0]
-        if " " in program.strip() and not (os.path.isabs(program) or os.path.exists(program)):
-            cure = "no shell is involved: use sh -c '... {}'"
-            message = f"command not found: '{program}' ({cure})"
-            raise programs.CannotStart(message, exits.NOT_FOUND)
-        if not self.template.names_program:
-            programs.find(program)
+        refusals.check_program(self.template)
+        refusals.check_placeholders(self.template, unique="$$", slot="$LQ_SLOT")
 
     def command_for(self, line: bytes) -> list[str]:
         self.template.check(text := os.fsdecode(line))

@@ -6,16 +6,18 @@ from contextlib import suppress
 
 from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Arguments, not_empty
-from runutils.common.jobs import jobid, joblog, lists, records
+from runutils.common.jobs import jobid, joblog, lists, records, refusals
 from runutils.common.jobs.queuedir import JOB_OPTIONS, Queue
 from runutils.common.jobs.records import Job
-from runutils.common.jobs.template import Template, column_names
+from runutils.common.jobs.tables.table import Table
+from runutils.common.jobs.template import Template
 from runutils.common.process import loop
 from runutils.common.state import locks
 from runutils.common.streams import output
 from runutils.nq.commands.ownfiles import is_own_file
 from runutils.nq.commands.resume import Resumption
 from runutils.nq.commands.submit import submission_of, tell_if_paused
+from runutils.nq.commands.wait import unfinished
 from runutils.nq.running import runner, schedule
 from runutils.nq.running.submission import Submission
 
@@ -171,12 +173,18 @@ def _choose_input(arguments: Arguments, submission: Submission) -> Iterator[list
     arguments.one_of("--csv", "--null")
     if arguments.one_of("--csv", "--replace") != "--csv":
         marker = submission.settings["marker"] = arguments.get("--replace", not_empty, "")
-        Template(submission.command, marker)
+        _check(Template(submission.command, marker), submission.queue)
         return lists.read(arguments.has("--null"))
-    table = lists.Table(column_names(submission.command))
+    table = Table(submission.command)
     submission.settings["columns"] = "\n".join(table.columns)
-    used = Template(submission.command, columns=table.columns).placeholders
-    return table.read_rows([placeholder[1:-1] for placeholder in used])
+    template = Template(submission.command, columns=table.columns)
+    _check(template, submission.queue)
+    return table.read_rows([placeholder[1:-1] for placeholder in template.placeholders])
+
+
+def _check(template: Template, queue: Queue) -> None:
+    refusals.check_program(template, may_yet_be_made=lambda: bool(unfinished(queue)))
+    refusals.check_placeholders(template, unique="$NQJOBID", slot="$NQSLOT")
 
 
 def _next_batch(batches: Iterator[list[bytes]]) -> list[bytes]:

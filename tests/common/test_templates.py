@@ -161,3 +161,126 @@ def test_parts_of_a_path(line, parts):
 def test_with_a_marker_braces_are_the_commands_own():
     assert filled("jq '{} {.}' @", "f", marker="@") == ["jq", "{} {.}", "f"]
     assert run(*filled("sh -c 'echo {} %'", "a;  b", marker="%")).stdout == "{} a;  b\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "printed"),
+    [
+        ('echo "$0|$1"', "a b|a b"),
+        ('echo "${1%b}"', "a "),
+        ('echo "$0|$1|$@"', "a b||"),
+        ('echo "$0|$1|${*}"', "a b||"),
+        ('echo "$1|"{}', "|a b"),
+    ],
+)
+def test_a_last_script_gets_the_line_as_its_first_argument_too(script, printed):
+    assert run(*Template(["nice", "sh", "-ec", script]).fill("a b")).stdout == f"{printed}\n"
+
+
+def test_a_script_with_arguments_gets_the_line_once():
+    assert filled("sh -c 'echo $1' sh", "a") == ["sh", "-c", "echo $1", "sh", "a"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "ssh host rm",
+        "ssh -p 22 -oA=b -tt host -l me 'rm {}'",
+        "ssh host wc -c {/}",
+        "ssh host sh -c {}",
+        "ssh host sh -c 'rm {}'",
+        "ssh host \"sh -c 'rm {}'\"",
+        "ssh host \"ssh inner rm '{}'\"",
+        "retry -n 2 timeout 5 sudo -u sync /usr/bin/ssh host rm {}",
+        "find . -exec ssh host rm {} ;",
+        "flock -w 5 lock -c 'rm {}'",
+        "flock lock --command 'rm {}'",
+        "su - me -c 'rm {}'",
+        "su -lc 'rm {}' me",
+        "runuser --command='rm {}' me",
+        "fish -c 'rm {}'",
+        "tcsh -c 'rm {}'",
+        "sh -c 'sh -c \"rm {}\"'",
+        "sh -c \"cd / && bash -ec 'rm {}'\"",
+        "sh -c 'if A=1 ssh host rm \"{}\"; then :; fi'",
+        "sh -c 'x=$(ssh host rm {})'",
+        "sh -c 'ssh host mkdir \"$(basename {})\"'",
+        "sh -c 'ssh host rm \"$1\"'",
+        "sh -c 'ssh host rm \"$@\"' sh",
+        "sh -c 'ssh host <<END\nrm {}\nEND'",
+        "sh -c 'eval rm {}'",
+        "retry --between 'ssh host rm {}' true",
+    ],
+)
+def test_only_a_plain_line_goes_where_it_is_parsed_again(command):
+    assert filled(command, "a-1_é/b,c=d@e:f%+#~.txt")
+    for line in ("Q3 report.txt", "a;b", "$x", "*", "~", "it's", "a\nb", "{a,b}"):
+        with pytest.raises(Refused, match=r"parsed again.*\n?.*\(write ") as refusal:
+            filled(command, line)
+        assert refusal.value.status == 125
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "wc -c {}",
+        "gzip -c {}",
+        "flock lock gzip -c x/{}",
+        "flock lock sh -c 'gzip -c {}'",
+        "runuser -u me -- wc -c x/{}",
+        "ssh host {}",
+        "ssh {} uptime",
+        "ssh -i {} host uptime",
+        "flock lock -c {}",
+        "fish -c",
+        "sh -c 'sh -c {}'",
+        "echo ssh host rm {}",
+        "nice cp -t ssh a b {}",
+        "sh -c 'ssh host \"cat >x\" <{} 2> {}.log; rm {} # ssh host rm {}'",
+        "sh -c 'ssh host ls | grep -c {}'",
+        "bash -c 'ssh host rm \"$(printf %q {})\"'",
+    ],
+)
+def test_any_line_goes_where_it_is_not(command):
+    assert filled(command, 'it\'s; a \\ "$x"')
+
+
+@pytest.fixture
+def ssh(monkeypatch):
+    """Like the real one, it joins its arguments for a shell."""
+    Path("ssh").write_text('#!/bin/sh\nshift; exec sh -c "$*"')
+    os.chmod("ssh", 0o755)
+    monkeypatch.setenv("PATH", f"{os.getcwd()}:{os.environ['PATH']}")
+
+
+@pytest.mark.parametrize(
+    "script", ["printf %s {}", "printf %s '{}'", 'printf %s "{}"', "sh -c \"printf %s '{}'\""]
+)
+def test_a_line_that_ssh_is_given_arrives_whole(ssh, script):
+    template, arrived = Template(["ssh", "host", script]), []
+    for line in (f"a{character}b" for character in " \t\n'\"\\$`;|&<>()[]*?~#!=%^}"):
+        try:
+            template.check(line)
+        except Refused:
+            continue
+        assert run(*template.fill(line)).stdout == line
+        arrived.append(line)
+    assert ("a b" in arrived) == (script != "printf %s {}")
+
+
+@pytest.mark.parametrize(
+    ("command", "line"),
+    [
+        ("ssh host rm {}", "Q3 report; $x"),
+        ("ssh host rm {}", "it's \\ $x"),
+        ("flock lock -c 'rm {}'", "it's \\ $x"),
+        ("fish -c 'rm {}'", "it's \\ $x"),
+        ("sh -c 'sh -c \"rm {}\"'", "it's \\ $x"),
+    ],
+)
+def test_the_form_that_a_refusal_shows_is_safe(ssh, command, line):
+    need(command.split()[0])
+    with pytest.raises(Refused) as refusal:
+        filled(command, line)
+    form = str(refusal.value).partition("(write ")[2].removesuffix(")")
+    assert run(*filled(form.replace("COMMAND", "printf %s"), line)).stdout == line

@@ -61,7 +61,7 @@ def test_one_wanted_column(table):
         ("rate,name\n1,a\n", "no column {Full name} (the columns are: rate, name)"),
         ("rate,full name,Rate\n1,a,2\n", "more than one column {rate}"),
         ("rate,full name\n1,a\n0,5,b\n", "line 3 of the table: it has 3 cells"),
-        ('rate,full name\n1,a\n2,"b\n3,c\n', "of the table: unexpected end"),
+        ('rate,full name\n1,a\n2,"b\n3,c\n', "line 3 of the table: unexpected end"),
         ("", "the columns are: none"),
     ],
 )

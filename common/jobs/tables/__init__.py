@@ -1,0 +1,1 @@
+"""Reading stdin as a table: its cells, its header, and which of its lines are rows."""
