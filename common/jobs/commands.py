@@ -34,7 +34,7 @@ class Script(NamedTuple):
     program: str
     text: str
     parameters: tuple[str, ...] = ()  # From $0 on.
-    position: int | None = None  # Among the command's words, if it is a shell's -c or a hook.
+    position: int | None = None  # Among the command's words, if it is one of them.
 
 
 class Landing(NamedTuple):
@@ -81,7 +81,8 @@ def _scripts_of(words: list[str]) -> Iterator[Script]:
                 yield Script(name, words[position], tuple(words[position + 1 :]), position)
                 return
         for text in _command_options(name, rest):
-            yield Script(name, text)
+            # In `su -s /bin/sh -c`, it passes for that shell's script, and gets variables.
+            yield Script(name, text, position=words.index(text) if text in words else None)
         for position in hook_positions(words, at):
             yield Script(name, re.sub(r"\A--[\w-]+=", "", words[position]), position=position)
 

@@ -47,6 +47,10 @@ def test_the_same_rows(read, said, text):
     assert (read(text, "name", "rate"), said) == (["a|1", "b|2"], [])
 
 
+def test_the_header_of_one_column_is_named_when_it_comes_again(read, said):
+    assert (read("name\na\nname\nb", "name"), len(said)) == (["a", "b"], 1)
+
+
 def test_blanks_within_quotes_stay(read):
     assert read('name,rate\n" a ",1 ', "name", "rate") == [" a |1"]
 

@@ -228,6 +228,7 @@ def test_only_a_plain_line_goes_where_it_is_parsed_again(command):
         "flock lock gzip -c x/{}",
         "flock lock sh -c 'gzip -c {}'",
         "runuser -u me -- wc -c x/{}",
+        "su -s /bin/sh -c 'rm {}' me",
         "ssh host {}",
         "ssh {} uptime",
         "ssh -i {} host uptime",

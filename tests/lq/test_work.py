@@ -167,6 +167,27 @@ def test_a_line_that_names_no_program_fails_alone(server):
     assert contents(server) == {"q.done": [b"true"], "q.failed": [b"no-such-command"]}
 
 
+@pytest.mark.parametrize(
+    ("command", "cure", "status"),
+    [
+        (["echo", "{}", "{%}"], "$LQ_SLOT", 125),
+        (["sh", "-c", "echo {} >out{#}"], "$$", 125),
+        (["find", "{}", "-exec", "echo", "{}", ";"], "-I @", 125),
+        (["echo {} | cat"], "sh -c", 127),
+    ],
+)
+def test_a_command_that_cannot_work_takes_no_line(server, command, cure, status):
+    server.ok("POST", "/q", b"x")
+    assert_complaint(drain(server, *command), "lq", cure, status=status)
+    assert server.ok("GET", "/") == b"q 1\n"
+
+
+def test_a_line_that_would_be_parsed_again_fails_alone(server):
+    server.ok("POST", "/q", b"x;touch ran\nplain")
+    assert_one_failure(drain(server, "sh", "-c", 'sh -c ": {}"'), "parsed again")
+    assert contents(server) == {"q.done": [b"plain"], "q.failed": [b"x;touch ran"]}
+
+
 def test_a_broken_command_fails_no_line(server):
     Path("job").write_text("#!/no/such/interpreter\n")
     Path("job").chmod(0o755)

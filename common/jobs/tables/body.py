@@ -54,9 +54,10 @@ class Body:
             if not self._peek(0):
                 return
             row = self._ahead.pop(0)
-            if self._repeats_header(row):
+            repeats_header = self._repeats_header(row)
+            if repeats_header and len(self._names) > 1:  # A lone name might have been a value.
                 continue
-            if self._is_units(row) or self._is_footer(row):
+            if repeats_header or self._is_units(row) or self._is_footer(row):
                 messages.say(
                     f"line {row.number} is no row, and is left out: '{filled(row.cells)[0]}'"
                 )
