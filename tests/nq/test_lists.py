@@ -260,3 +260,14 @@ def test_a_list_starts_beside_the_last_line_of_the_one_before():
     nq("-w", "--status", last)
     touch("a")
     nq("-w", "--status")
+
+
+@pytest.mark.parametrize("locale", ["", "LC_ALL=POSIX", "LANG=C.UTF-8"])
+def test_a_runner_that_starts_afresh_gives_its_lines_the_same_start(locale):
+    job = "{ env | grep -v NQJOBID | sort; ls /dev/fd; grep ^Sig[BI] /proc/self/status; } >$0"
+    for line, option in ("forked", ""), ("afresh", "--skip-done"):
+        script = (
+            f'unset LC_ALL LC_CTYPE LANG; echo {line} | {locale} nq -q {option} --each sh -c "$1"'
+        )
+        assert outcome(sh(f"{script} 7</dev/null; nq -w --status", job)) == (0, "", "")
+    assert Path("afresh").read_text() == Path("forked").read_text()
