@@ -22,6 +22,7 @@ GROUPS = {
     "nq-ids": [jobs.many_ids],
     "nq-listing": [jobs.long_listing],
     "nq-lists": [scale.many_lists],
+    "nq-resume": [scale.resuming],
     "nq-runner": [scale.runners],
     "lq": [lines.throughput],
     "lq-synced": [lines.synced_throughput],

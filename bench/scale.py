@@ -63,3 +63,14 @@ def runners():
             work = f"the runner of {lines:,} lines, after `{option}`"
             beside, ratio = f"the first run's: {first:.3g} MB", size / first
             yield Row(work, f"{size:.3g} MB", beside, f"{ratio:.2f}", "at most 1.1", ratio <= 1.1)
+
+
+def resuming():
+    for done in 10_000, 100_000:
+        nq = f"nq --dir {tempfile.mkdtemp(dir='.')}"
+        time_once(shell(f"seq {done} | {nq} -q -j2 --each true && {nq} -w && {nq} --pause"))
+        listing = time_once(shell(f"{nq} -l 2>/dev/null"))
+        again = time_once(shell(f"seq {done + 100} | {nq} -q --each --skip-done true"))
+        time_once(shell(f"{nq} -k --all"))
+        work = f"`--skip-done` with {done:,} done lines and 100 new"
+        yield compared(work, again, "a listing of them", listing, at_most=3)

@@ -246,9 +246,9 @@ def test_a_shell_prompt_that_never_waits(recipe):
     def prompt():
         return sh(f'{recipe}\necho "${{PS1@P}}"').stdout.split()[0]
 
-    stand_in("status.sh", "echo old")
+    stand_in("status.sh", f"[ -e slow ] || exec echo old; {await_file('go')}; echo new")
     assert prompt() == "old"
-    stand_in("status.sh", f"{await_file('go')}; echo new")
+    touch("slow")
     (entry,) = Path(os.environ["XDG_RUNTIME_DIR"]).glob("memoize/*.stdout")
     os.utime(entry, (time.time() - 60,) * 2)
     assert prompt() == "old"
