@@ -64,7 +64,7 @@ COMMANDS = (
     _subcommand("add", "editing", Option("--new"), Option("--first"), Option("--delay", "DUR")),
     _subcommand("status", "viewing", Option("--watch"), Option("--json")),
     _subcommand(
-        "list", "viewing", Option("-n --lines", "N"), Option("-l --long"), Option("--json")
+        "list", "listing", Option("-n --lines", "N"), Option("-l --long"), Option("--json")
     ),
     _subcommand("requeue", "editing"),
     _subcommand("remove", "editing"),

@@ -1,15 +1,14 @@
-"""lq list, status and wait, which only read the queues."""
+"""lq status and wait, which follow the counts of lines."""
 
 import json
 import os
 import time
 from collections import deque
 from contextlib import suppress
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from runutils.common.cli import durations, exits, messages, table
-from runutils.common.cli.options import Arguments, whole_number
+from runutils.common.cli.options import Arguments
 from runutils.common.streams import output
 from runutils.common.streams.status import Status
 from runutils.lq import tokens
@@ -25,36 +24,12 @@ from runutils.lq.client.connection import (
 
 Queues = dict[bytes, Counts]
 
-_LIST_HEADINGS = ("STATUS", "ATTEMPTS", "SECONDS", "ENDED", "HOST", "ERROR", "LINE")
 _STATUS_HEADINGS = ("QUEUE", *map(str.upper, STATES))
 _INTERVAL = 1.0
 # The rate is that of the last so many samples.
 _SAMPLES = 60
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.5
-
-
-def run_list(arguments: Arguments) -> int:
-    form = arguments.one_of("--json", "--long")
-    most = arguments.get("--lines", whole_number(1), 0)
-    server, name = connection.named_queue(arguments)
-    path, query = [name, b"json"] if form else [name], {"n": most} if most else {}
-    text = server.request("GET", path, query, timeout=connection.BULK_TIMEOUT).body
-    if form == "--long":
-        rows = [_LIST_HEADINGS, *map(_row, json.loads(text))]
-        text = table.render(rows, numbers=(1, 2)).encode()
-    elif not form and os.isatty(1):
-        text = "\n".join(map(messages.printable, os.fsdecode(text).split("\n"))).encode()
-    output.write(1, text)
-    return 0
-
-
-def _row(entry: dict[str, Any]) -> tuple[object, ...]:
-    status = f"expired x{entry['expiries']}" if entry.get("expiries") else entry["status"]
-    seconds = None if entry["seconds"] is None else f"{entry['seconds']:.3f}"
-    ended = entry["ended"] and f"{datetime.fromisoformat(entry['ended']).astimezone():%F %T}"
-    error = (entry.get("error") or "").strip().splitlines() or [None]
-    return status, entry["attempts"], seconds, ended, entry["host"], error[-1], entry["line"]
 
 
 def run_wait(arguments: Arguments) -> int:
