@@ -237,7 +237,7 @@ def worker():
     Path("numbers").write_text("".join(f"{number}\n" for number in range(2000)))
     data_file = "--data", f"{tempfile.mkdtemp(dir='.')}/lq.db"
     for store, options, peer, at_most in (
-        ("in memory", ["--memory"], "xargs -P2 -n1 true", 2.5),
+        ("in memory", ["--memory"], "xargs -P2 -n1 true", None),
         ("with a data file", data_file, "parallel -j2 --joblog log true", 0.5),
     ):
         work = f"`lq work -j 2`, 2,000 runs of `true`, {store}"

@@ -59,8 +59,8 @@ def _start(program: "Tool") -> int:
         from runutils.common.cli import secrets
 
         secrets.hide_from_ps()
-    if tool.wraps and tool.operands == "command":
-        stack.join()
+    if tool.wraps:
+        stack.join(reports=tool.operands == "command")
     else:
         stack.close_inherited()
     if tool.wraps and os.getpid() == 1:

@@ -53,6 +53,7 @@ WORK = _subcommand(
     Option("--status"),
     Option("--retries", "N"),
     Option("--retry-delay", "DUR", needs="--retries"),
+    Option("--stream"),
     Option("--halt-after", "N"),
     Option("--grace", "DUR"),
     Option("--lease", "DUR"),

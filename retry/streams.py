@@ -9,7 +9,7 @@ from runutils.common.cli import exits, messages
 from runutils.common.process import loop
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture
-from runutils.common.streams.spool import Held
+from runutils.common.streams.spool import NOTICE_AFTER, Held
 from runutils.common.system import descriptors, pipes
 
 TYPE_CHECKING = False
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     Pattern = re.Pattern[str] | None
 
 MOST_HELD = 1024**3
-NOTICE_AFTER = 10.0
 
 
 class Inputs:

@@ -54,6 +54,7 @@ _outer_notes: "list[_Note]" = []
 _reports: int | None = None
 # The pid that our reports carry. A fork reports its own start in the name of its parent.
 _reporter = 0
+_joins_reports = False
 _progress_shown_at = 0.0
 
 
@@ -87,9 +88,14 @@ def _first_line(descriptor: int) -> list[str]:
 # Finding the wrappers around us
 
 
-def join() -> None:
-    """Take up the files of the wrappers around us. A wrapper calls this once, as it starts."""
+def join(reports: bool) -> None:
+    """Take up the files of the wrappers around us. A wrapper calls this once, as it starts.
+
+    One that runs many commands is itself the job, and so does not join the `reports`.
+    """
+    global _joins_reports
     leave()
+    _joins_reports = reports
     if not _take_inherited():
         first = _first_descriptor()
         for distance, pid in enumerate(proc.visible_ancestors()):
@@ -198,13 +204,14 @@ class _Note:
 class StandIn:
     """A pipe or pseudo-terminal that our command gets in place of one of our own streams."""
 
-    def __init__(self, writer: int, our_end: int, stream: int, kind: int | None) -> None:
+    def __init__(
+        self, writer: int, our_end: int, stream: int, kind: int | None, has_note: bool
+    ) -> None:
         """`writer` is the command's end. Without a `kind`, it is of our own stream's kind."""
         kind = kind_of(stream) if kind is None else kind
         status = os.fstat(writer)
-        self.note = descriptors.open_in_memory(
-            _NOTE, f"{_NOTE} {stream} {kind} {status.st_dev} {status.st_ino}\n".encode()
-        )
+        text = f"{_NOTE} {stream} {kind} {status.st_dev} {status.st_ino}\n"
+        self.note = descriptors.open_in_memory(_NOTE, text.encode()) if has_note else None
         if self.note is not None:
             self.note = _keep(self.note, _first_descriptor() + 1)
         _mark(writer, stream, kind)
@@ -377,6 +384,9 @@ def _is_listed(reports: int) -> bool:
 
 def _join_reports(descriptor: int, is_listed: bool) -> None:
     global _reports, _reporter
+    if not _joins_reports:
+        os.close(descriptor)
+        return
     _reports, _reporter = descriptor, os.getpid()
     report("join listed" if is_listed else "join unlisted")
 

@@ -86,7 +86,7 @@ class Pump:
         self.complete = self.left_open = self.abandoned = False
         self._is_pty = on_reader_gone is not None
         self._on_reader_gone = on_reader_gone
-        self._moved = 0
+        self.moved = 0
 
     def run(self, stop: int | None = None) -> None:
         """`stop` is a pipe that hangs up when only what has been written by then is wanted."""
@@ -126,11 +126,11 @@ class Pump:
             if stop in ready and not (events & select.POLLHUP or self.abandoned):
                 if enough is None:  # A pseudo-terminal tells of only a part of what it holds.
                     waiting = output.BLOCK if self._is_pty else pipes.bytes_waiting(self.source)
-                    enough = self._moved + waiting
-                if not events or self._moved >= enough:
+                    enough = self.moved + waiting
+                if not events or self.moved >= enough:
                     self.left_open = True
                     return
-            if events and not self._take():
+            if events and not self.take():
                 self.complete = True
                 return
 
@@ -141,12 +141,13 @@ class Pump:
     def take_waiting(self) -> None:
         """Feed the sink from the calling thread, until the source is empty for now."""
         try:
-            while pipes.poll(self.source, select.POLLIN) and self._take():
+            while pipes.poll(self.source, select.POLLIN) and self.take():
                 pass
         except (BrokenPipeError, exits.Failure):
             return  # The command's next output meets the same fault.
 
-    def _take(self) -> int:
+    def take(self) -> int:
+        """Give the sink what is ready, and return how much that was."""
         try:
             count = self.sink.take(self.source)
         except OSError as error:
@@ -157,9 +158,9 @@ class Pump:
             raise
         if count and self.sink.holds:
             stack.show_progress(self.stream)
-        if self._moved < pipes.BULK <= self._moved + count:
+        if self.moved < pipes.BULK <= self.moved + count:
             self._prepare_for_bulk()
-        self._moved += count
+        self.moved += count
         return count
 
     def _prepare_for_bulk(self) -> None:
@@ -173,6 +174,9 @@ class Pump:
 
 class Capture:
     """Give one to `Child`. A stream with no sink is inherited; one sink for both is one pipe."""
+
+    # Whether its pipes have the notes by which the wrappers of a stack talk.
+    _has_notes = True
 
     def __init__(self, stdout: Sink | None, stderr: Sink | None = None, pty: bool = False) -> None:
         self._sinks = {1: stdout, 2: stderr}
@@ -189,8 +193,9 @@ class Capture:
         for number, sink in self._sinks.items():
             if sink is not None and not descriptors.was_closed(number):
                 if sink not in self._ends:
-                    source, writer = self._open_ends()
-                    self._stand_ins.append(stack.StandIn(writer, source, number, sink.kind))
+                    source, writer = self._open_ends(sink)
+                    stand_in = stack.StandIn(writer, source, number, sink.kind, self._has_notes)
+                    self._stand_ins.append(stand_in)
                     self._ends[sink] = number, source, writer
                 streams[number] = self._ends[sink][2]
         return streams
@@ -199,8 +204,12 @@ class Capture:
         """The descriptors of the notes that tell a wrapper inside what those streams are."""
         return [each.note for each in self._stand_ins if each.note is not None]
 
-    def _open_ends(self) -> tuple[int, int]:
-        if self._pty:
+    def _is_pty(self, sink: Sink) -> bool:
+        """Output that is held is bound for no terminal, so it always comes through a pipe."""
+        return self._pty and not sink.holds
+
+    def _open_ends(self, sink: Sink) -> tuple[int, int]:
+        if self._is_pty(sink):
             from runutils.common.streams import pty
 
             return pty.open_for_output()
@@ -208,12 +217,12 @@ class Capture:
 
     def start(self, pid: int, send: "Callable[[int], object]") -> None:
         """The command is about to start, and `send` signals it."""
-        # Closing a terminal raises no SIGPIPE, as closing a pipe would have.
-        on_reader_gone = (lambda: send(signal.SIGPIPE)) if self._pty else None
         self._stop, self._stop_writer = os.pipe()
         for sink, (stream, source, writer) in self._ends.items():
             os.close(writer)
             sink.begin(pid, source)
+            # Closing a terminal raises no SIGPIPE, as closing a pipe would have.
+            on_reader_gone = (lambda: send(signal.SIGPIPE)) if self._is_pty(sink) else None
             self._start_pump(Pump(source, sink, stream, on_reader_gone))
 
     def _start_pump(self, pump: Pump) -> None:
@@ -224,8 +233,9 @@ class Capture:
         if self._pty:
             from runutils.common.streams import pty
 
-            for _, master, _ in self._ends.values():
-                pty.copy_size(master)
+            for sink, (_, master, _) in self._ends.items():
+                if self._is_pty(sink):
+                    pty.copy_size(master)
 
     def progress_at(self) -> float:
         """When a wrapper inside last showed that it holds new output, by the wall clock."""

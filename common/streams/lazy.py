@@ -16,16 +16,19 @@ if TYPE_CHECKING:
 class LazyCapture(Capture):
     """Gives a pipe its thread only once it is written to, where Linux can signal that.
 
-    A sink whose pipe stays empty may then hear of no end.
+    A sink whose pipe stays empty may then hear of no end. Output that is held goes to memory, so
+    the first block of it needs no thread either.
     """
+
+    _has_notes = False  # These commands are jobs of their own, and no part of a stack.
 
     def __init__(self, stdout: Sink | None, stderr: Sink | None = None, pty: bool = False) -> None:
         super().__init__(stdout, stderr, pty)
         self._is_lazy = not pty
         self._idle: list[Pump] = []
 
-    def _open_ends(self) -> tuple[int, int]:
-        source, writer = super()._open_ends()
+    def _open_ends(self, sink: Sink) -> tuple[int, int]:
+        source, writer = super()._open_ends(sink)
         if self._is_lazy:
             self._is_lazy = descriptors.signal_on_io(source, signal.SIGCHLD, os.getpid())
         return source, writer
@@ -44,6 +47,8 @@ class LazyCapture(Capture):
     def _wake_pumps(self, *_signal: object) -> None:
         for pump in self._idle[:]:
             events = pipes.poll(pump.source, select.POLLIN)
+            while events & select.POLLIN and pump.sink.holds and pump.moved < pipes.BLOCK:
+                events = pipes.poll(pump.source, select.POLLIN) if pump.take() else select.POLLHUP
             if events == select.POLLHUP:
                 self._idle.remove(pump)
                 os.close(pump.source)

@@ -8,6 +8,8 @@ from runutils.common.streams.capture import Sink
 from runutils.common.system import descriptors
 
 IN_MEMORY = 4 * 1024 * 1024
+# After holding a result for this long, a tool tells whoever watches why none has come.
+NOTICE_AFTER = 10.0
 _SPOOL = "spool to a temporary file"
 
 

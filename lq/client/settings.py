@@ -7,6 +7,7 @@ from runutils.common.cli import durations
 from runutils.common.cli.options import Arguments, not_empty, whole_number
 from runutils.common.jobs import refusals
 from runutils.common.jobs.template import Template
+from runutils.common.process import stack
 from runutils.lq.client.connection import named_queue
 
 _MOST = 2**31 - 2
@@ -23,6 +24,8 @@ class Settings:
         self.drain = arguments.has("--drain")
         self.retries = arguments.get("--retries", whole_number(0, _MOST), 0)
         self.retry_delay = arguments.get("--retry-delay", durations.parse, 10.0)
+        may_mix = self.jobs > 1 or self.retries > 0
+        self.holds = may_mix and not arguments.has("--stream") and not stack.is_log(1)
         self.halt_after = arguments.get("--halt-after", whole_number(1), None)
         self.grace = arguments.get("--grace", durations.parse, 0.0)
         self.lease = max(arguments.get("--lease", durations.parse_positive, 30.0), 0.001)

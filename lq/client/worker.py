@@ -23,6 +23,7 @@ from runutils.common.system import pipes, signals
 from runutils.common.system.signals import signal
 from runutils.lq.client.connection import counts_of
 from runutils.lq.client.leases import Lease, Leases, Outcome
+from runutils.lq.client.results import Block, Writer
 from runutils.lq.client.settings import Settings
 
 # How long commands have between the signal that stops us and KILL.
@@ -61,6 +62,8 @@ class Run(NamedTuple):
     started: float
     capture: Capture
     stderr: Tail
+    # Its stdout, if that is held.
+    block: Block | None
 
 
 class Worker:
@@ -79,6 +82,9 @@ class Worker:
         self._status = Status(2)
         self._counts = ""
         self._status.follow(self._count)
+        self._writer = Writer(self._status) if settings.holds else None
+        # The runs that are over, and whose lines are settled once their blocks are written.
+        self._unwritten: dict[Block, tuple[Run, Outcome]] = {}
         self._leases = Leases(settings, self._status.say)
 
     def run(self) -> int:
@@ -87,13 +93,14 @@ class Worker:
                 self._start_pending()
                 self._handle_events()
             self._leases.stop_fetching()
-            while self._running and loop.remaining(self._end_at) != 0:
+            while (self._running or self._unwritten) and loop.remaining(self._end_at) != 0:
                 self._leases.give_back_pending()
                 self._leases.check()
                 self._handle_events()
         finally:
             self._leases.stop_fetching()
             self._end_commands()
+            self._finish_writing()
             self._leases.close()
             if self._status.is_live:
                 with suppress(exits.Failure):
@@ -129,11 +136,14 @@ class Worker:
         def has_events() -> bool:
             if self._end_at != end_at or self._leases.has_events or self._finished():
                 return True
+            if self._writer and (self._writer.written or self._writer.task.done):
+                return True
             return any(run.lease.is_taken and not run.child.ended for run in self._running)
 
         loop.wait(has_events, loop.remaining(end_at))
         self._end_taken()
         self._settle_ended()
+        self._settle_written()
 
     def _finished(self) -> list[Run]:
         """Return the commands that have ended and whose output is written, daemons aside."""
@@ -165,13 +175,15 @@ class Worker:
         )
         if (on_terminal := os.isatty(2)) and os.isatty(1):
             command.variables |= NO_PAGERS
-        stderr = Tail(self._sink_for(2))
-        capture = LazyCapture(self._sink_for(1), stderr, pty=on_terminal)
+        block, stderr = Block() if self._writer else None, Tail(self._sink_for(2))
+        capture = LazyCapture(block or self._sink_for(1), stderr, pty=on_terminal)
         started = time.monotonic()
         child = Child(command, capture, stdin=self._devnull)
         if self._settings.grace:
             child.withhold(signal.SIGTERM)
-        self._running.append(Run(child, lease, slot, started, capture, stderr))
+        self._running.append(Run(child, lease, slot, started, capture, stderr, block))
+        if self._writer and block:
+            self._writer.watch(block)
 
     def _end_taken(self) -> None:
         for run in self._running:
@@ -193,7 +205,42 @@ class Worker:
             finally:
                 if self._stop_signal or self._is_halted:
                     self._leases.stop_fetching()
-                self._leases.settle(run.lease, outcome)
+                self._conclude(run, outcome)
+
+    def _conclude(self, run: Run, outcome: Outcome) -> None:
+        """Settle the run's line, but not before its output is written."""
+        if self._writer and run.block and self._writer.send(run.block, outcome.to != "waiting"):
+            self._unwritten[run.block] = run, outcome
+        else:
+            self._leases.settle(run.lease, outcome)
+            run.capture.relay()
+
+    def _settle_written(self) -> None:
+        """A line whose output could not be written is given back, and we stop."""
+        while self._writer and self._writer.written:
+            block = self._writer.written.popleft()
+            run, outcome = self._unwritten.pop(block)
+            if block.error:
+                self._leases.stop_fetching()
+            is_lost = block.error and block.destination == 1
+            self._leases.settle(run.lease, Outcome() if is_lost else outcome)
+            if isinstance(block.error, exits.Failure):
+                raise block.error
+            if block.error:
+                self._stop(self._stop_signal or signal.SIGPIPE)
+            run.capture.relay()
+        if self._writer:
+            self._writer.task.check()
+
+    def _finish_writing(self) -> None:
+        """We are on our way out, so a stalled reader gets only a moment."""
+        if writer := self._writer:
+            loop.wait(lambda: len(writer.written) == len(self._unwritten), loop.PARTING_GRACE)
+            while writer.written:
+                with suppress(exits.Failure):
+                    self._settle_written()
+            for run, _ in self._unwritten.values():
+                self._leases.settle(run.lease, Outcome())
 
     def _outcome(self, run: Run) -> Outcome:
         """Decide where the command's line goes. It is given back if it is not at fault."""
@@ -261,7 +308,7 @@ class Worker:
             run.child.terminate([signal.SIGCONT, signal.SIGKILL], loop.remaining(deadline) or 0)
             with suppress(exits.Failure):
                 run.child.finish(0)
-            self._leases.settle(run.lease, Outcome())
+            self._conclude(run, Outcome())
 
     def _print_summary(self) -> None:
         settings, parts = self._settings, []

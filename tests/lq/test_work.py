@@ -351,7 +351,7 @@ def test_a_signal_gives_the_lines_back(server, spawn, number, status):
     worker = spawn(*work(server, "-j3", script=f"trap 'echo heard; exit 0' {number:d}; {HOLD}"))
     pids = pid_of("a"), pid_of("b")
     worker.send_signal(number)
-    assert outcome(finish(worker))[:2] == (status, "heard\nheard\n")
+    assert outcome(finish(worker)) == (status, "", "heard\nheard\n")
     assert all(map(is_gone, pids))
     assert server.ok("GET", "/") == b"q 2\n"
 
