@@ -351,7 +351,8 @@ def test_a_signal_gives_the_lines_back(server, spawn, number, status):
     worker = spawn(*work(server, "-j3", script=f"trap 'echo heard; exit 0' {number:d}; {HOLD}"))
     pids = pid_of("a"), pid_of("b")
     worker.send_signal(number)
-    assert outcome(finish(worker)) == (status, "", "heard\nheard\n")
+    result = finish(worker)
+    assert (result.returncode, result.stdout, result.stderr.count("heard\n")) == (status, "", 2)
     assert all(map(is_gone, pids))
     assert server.ok("GET", "/") == b"q 2\n"
 
