@@ -11,13 +11,25 @@ from collections import Counter
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from signal import SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGWINCH
+from signal import (
+    SIGALRM,
+    SIGCONT,
+    SIGHUP,
+    SIGINT,
+    SIGKILL,
+    SIGQUIT,
+    SIGSTOP,
+    SIGTERM,
+    SIGUSR1,
+    SIGWINCH,
+)
 
 import pytest
 
 from bench.stress import SECONDS, SEED
 from runutils.common.system import signals
-from tests.support.helpers import TIMEOUT, digest, run, seq, touch
+from tests.support.helpers import TIMEOUT, digest, run, seq, touch, wait_until
+from tests.support.lq_redis import RedisServer
 from tests.support.lq_server import Server
 from tests.support.lq_stores import STORES
 from tests.support.nq_jobs import nq, rows
@@ -222,4 +234,40 @@ def test_lq_loses_no_acknowledged_line(request, spawn, launch, dice, store):
     assert acknowledged <= done | failed
     assert done <= set(Path("ran").read_bytes().split())
     assert done.isdisjoint(failed)
+    assert server.stop() == 0
+
+
+@pytest.mark.parametrize("store", ["data", "redis"])
+def test_an_outage_changes_no_outcome(spawn, launch, dice, store):
+    """Each outage is longer than the lease. A line fails once on purpose if it ends in 0."""
+    redis = None
+    if store == "redis":
+        redis = RedisServer(spawn, "--appendonly", "yes", "--appendfsync", "always")
+    server = Server(spawn, *(("--store", redis.url) if redis else ("--data", "queues.db")))
+    script = 'sleep "${0%-*}"; case $0/$LQ_ATTEMPT in *0/1) exit 1; esac; echo "$0" >>succeeded'
+    options = "-j", "4", "--lease", "1s", "--retries", "1", "--retry-delay", "0.1"
+    worker = launch("lq", "work", *options, f"{server.url}/q", "--", "sh", "-c", script)
+    added = []
+    for _ in rounds():
+        for _ in range(dice.randint(1, 30)):
+            added.append(f"{dice.choice((0, 0, 0, 0.05, 0.3, 0.3, 3))}-{len(added)}".encode())
+            wait_until(lambda: server.ask("GET", "/-/health").status == 200)
+            server.ok("POST", "/q", added[-1])
+        wait_until(lambda: server.ok("GET", "/q.running") or server.ok("GET", "/q.done"))
+        time.sleep(dice.uniform(0, 0.8))
+        victim, seconds = dice.choice((server, redis or server)), dice.uniform(1.1, 2.5)
+        if dice.random() < 0.3:
+            victim.process.send_signal(SIGSTOP)
+            time.sleep(seconds)
+            victim.process.send_signal(SIGCONT)
+        else:
+            victim.kill()
+            time.sleep(seconds)
+            victim.start()
+    assert launch("lq", "wait", f"{server.url}/q").wait(4 * TIMEOUT) == 0
+    worker.terminate()
+    worker.wait(TIMEOUT)
+    print(f"{len(added)} lines")
+    assert Counter(Path("succeeded").read_bytes().split()) == Counter(added)
+    assert server.ok("GET", "/") == b"q.done %d\n" % len(added)
     assert server.stop() == 0

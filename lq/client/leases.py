@@ -1,10 +1,15 @@
 """Leases lines for a worker, renews the leases, and reports each line's result to the server.
 
 Requests are retried in threads, so an unreachable server never holds up commands or signals.
+
+A lease that runs out is reclaimed by its next renewal or by its settling, unless the line has been
+leased again. If we did that ourselves, the reply names the holder that lapsed, and the run that we
+have goes on under the new holder.
 """
 
 import os
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -35,6 +40,10 @@ class Lease:
     def __init__(self, line: bytes, holder: str, attempt: int) -> None:
         self.line, self.holder, self.attempt = line, holder, attempt
         self.is_renewed = True
+        # Whether the server no longer knows its holder.
+        self.is_lost = False
+        # Whether a request to settle it has brought the next line.
+        self.has_successor = False
         # Whether it ran out and another holder took the line, so that our command must end.
         self.is_taken = False
 
@@ -57,12 +66,14 @@ class Leases:
         self._settings = settings
         self._server, self._name = settings.server, settings.queue
         self._terms: dict[str, object] = {"lease": f"{settings.lease:.9f}"}
+        self._terms["host"] = socket.gethostname()
         if settings.tries:
             self._terms["tries"] = settings.tries
         self._say = say
         # Every line that we have leased and whose result the server has yet to confirm.
         self._held: list[Lease] = []
         self._outcomes: SimpleQueue[tuple[Lease, Outcome]] = SimpleQueue()
+        self._holder_changed = threading.Condition()
         self._has_room = loop.Semaphore()
         self._wants_more = True
         self._wait = 0.0
@@ -126,9 +137,39 @@ class Leases:
         holder, lines = reply.headers.get("LQ-Holder", ""), reply.lines
         attempts = reply.headers.get("LQ-Attempts", "0," * len(lines)).split(",")
         leases = [Lease(line, holder, int(attempts[at]) + 1) for at, line in enumerate(lines)]
-        self._held.extend(leases)
-        self.pending.extend(leases)
+        new = leases
+        if lapsed := reply.headers.get("LQ-Lapsed"):
+            pairs = zip(leases, lapsed.split(","), strict=True)
+            new = [lease for lease, former in pairs if not self._carry_on(lease, former)]
+        self._held.extend(new)
+        self.pending.extend(new)
         return leases
+
+    def _carry_on(self, new: Lease, former_holder: str) -> bool:
+        """If the lease that lapsed is one of ours, give it the new holder and return True."""
+        with self._holder_changed:
+            for lease in self._held[:]:
+                if (lease.line, lease.holder) == (new.line, former_holder) and not lease.is_lost:
+                    lease.holder = new.holder
+                    self._holder_changed.notify_all()
+                    return True
+        return False
+
+    def _lost(self, refused: dict[Lease, str]) -> list[Lease]:
+        """Given leases and the holders that were refused, return those that we did not take again.
+
+        The reply that tells of it may still be on its way to another thread.
+        """
+
+        def unchanged() -> list[Lease]:
+            return [lease for lease, holder in refused.items() if lease.holder == holder]
+
+        with self._holder_changed:
+            patience = min(self._settings.lease / 3, LONGEST_RETRY_PAUSE)
+            self._holder_changed.wait_for(lambda: not unchanged(), patience)
+            for lease in (lost := unchanged()):
+                lease.is_lost = True
+        return lost
 
     def _note_waiting(self, waiting: socket.socket) -> None:
         self._waiting = waiting
@@ -181,19 +222,25 @@ class Leases:
 
     def _settle(self, lease: Lease, outcome: Outcome) -> None:
         query = {name: value for name, value in outcome._asdict().items() if value is not None}
-        query["holder"] = lease.holder
+        query["holder"] = holder = lease.holder
         if outcome.status is not None:
-            query |= {"attempts": lease.attempt, "host": socket.gethostname()}
-        if self._wants_more:
+            query |= {"attempts": lease.attempt, "host": self._terms["host"]}
+        if self._wants_more and not lease.has_successor:
             query |= self._terms
         reply = self._server.request("POST", [self._name, b"settle"], query, [lease.line])
+        # The next line takes this one's place, so a second request must not ask for another.
+        lease.has_successor = lease.has_successor or bool(reply.lines)
+        self._accept(reply)
         if reply.headers.get("LQ-Settled") != "1":
-            self._say(f"no longer ours, so it may run again: '{os.fsdecode(lease.line)}'")
+            loop.wake()
+            if self._lost({lease: holder}):
+                self._say(f"no longer ours, so it may run again: '{os.fsdecode(lease.line)}'")
+            else:
+                self._settle(lease, outcome)
         elif messages.is_verbose():
             again = "given back" if outcome.status is None else "to be retried"
             state = again if outcome.to == "waiting" else outcome.to
             self._say(f"{state}: '{os.fsdecode(lease.line)}'")
-        self._accept(reply)
 
     def _renew_for_ever(self) -> None:
         while True:
@@ -207,21 +254,25 @@ class Leases:
             by_holder.setdefault(lease.holder, []).append(lease)
         path = [self._name + b".running", b"touch"]
         timeout = min(max(self._settings.lease / 3, 1), ANSWER_TIMEOUT)
+        refused: dict[Lease, str] = {}
         for holder, leases in by_holder.items():
             query = {"lease": self._terms["lease"], "holder": holder}
             lines = [lease.line for lease in leases]
             kept = self._server.request("POST", path, query, lines, timeout=timeout).lines
-            for lease in leases:
-                if lease.is_renewed and lease.line not in kept:
-                    self._lease_again(lease)
+            refused |= {
+                each: holder for each in leases if each.is_renewed and each.line not in kept
+            }
+        for lease in self._lost(refused):
+            if lease.is_renewed:
+                self._lease_again(lease)
 
     def _lease_again(self, lease: Lease) -> None:
-        """Lease a line again whose lease ran out, or else see whether another holder took it."""
+        """Lease a line again that could not be reclaimed, or see whether another holder took it."""
         running, done, failed = (self._name + end for end in (b".running", b".done", b".failed"))
         query = self._terms | ({"dead": failed} if self._settings.tries else {})
         request = partial(self._server.request, lines=[lease.line])
         if (reply := request("POST", [self._name, b"to", running], query)).body:
-            lease.holder = reply.headers["LQ-Holder"]
+            lease.holder, lease.is_lost = reply.headers["LQ-Holder"], False
         elif any(request("GET", [queue]).body for queue in (running, done, failed)):
             lease.is_taken = lease.is_renewed
             loop.wake()

@@ -13,6 +13,7 @@ from runutils.lq.server.http import HttpError
 from runutils.lq.stores.base import Lines, Parts, Result, Unavailable, abort, in_parts
 
 PLAIN_TEXT = "text/plain; charset=utf-8"
+_MOST_LAPSED = 1000
 _UNREPORTED = dict.fromkeys(("attempts", "status", "host", "seconds", "ended", "expiries", "error"))
 
 
@@ -55,19 +56,33 @@ def refusal(error: BaseException) -> tuple[int, str]:
 
 
 def _split(entry: bytes) -> tuple[dict[str, Any], bytes]:
-    report, _, line = entry.partition(b"\t")
-    return json.loads(report) if report else {}, line
+    """Return a line's report, with what the store adds about its worker's lease, and the line."""
+    objects, _, line = entry.partition(b"\t")
+    report, _, lease = objects.partition(b"\r")
+    facts = json.loads(report) if report else {}
+    return facts | json.loads(lease) if lease else facts, line
+
+
+def _listed(entry: bytes) -> dict[str, Any]:
+    facts, line = _split(entry)
+    facts.pop("lapsed", None)
+    return {"line": os.fsdecode(line)} | _UNREPORTED | facts
 
 
 def as_lease(lines: Lines, holder: bytes, have_reports: bool) -> Reply:
-    """Name the holder of leased lines, and how many attempts their reports have counted."""
+    """Name the holder of leased lines, their attempts so far, and whose leases had lapsed."""
     headers = b"LQ-Holder: %s\r\n" % holder if lines else b""
     if have_reports:
-        attempts = [_split(entry)[0].get("attempts", 0) for entry in lines]
+        reports = [_split(entry)[0] for entry in lines]
+        attempts = [report.get("attempts", 0) for report in reports]
         lines = [entry.partition(b"\t")[2] for entry in lines]
         # Left out if there were none, as a large batch would outgrow what clients accept.
         if any(attempts):
             headers += b"LQ-Attempts: %s\r\n" % b",".join(b"%d" % each for each in attempts)
+        # Likewise, only a batch of a size that lq work asks for has room for these.
+        lapsed = [report.get("lapsed", "") for report in reports]
+        if any(lapsed) and len(lapsed) <= _MOST_LAPSED:
+            headers += b"LQ-Lapsed: %s\r\n" % ",".join(lapsed).encode()
     return Reply(lines, headers)
 
 
@@ -84,9 +99,6 @@ async def _json_parts(parts: AsyncIterator[Lines]) -> AsyncIterator[Lines]:
     # The last row so far is held back, as it may have to lose its comma.
     last = b"["
     async for part in parts:
-        objects = (
-            {"line": os.fsdecode(line)} | _UNREPORTED | report for report, line in map(_split, part)
-        )
-        *rows, last = last, *(json.dumps(each).encode() + b"," for each in objects)
+        *rows, last = last, *(json.dumps(each).encode() + b"," for each in map(_listed, part))
         yield rows
     yield [last.removesuffix(b","), b"]"]

@@ -123,7 +123,9 @@ def _move(request: Request, lines: Lines | None, wait: Wait | None) -> Answer:
         # This may be an acknowledgement whose line went missing, so it takes no leased line.
         lines, holder = ([], holder) if holder else (None, b"")
     move = Take(source, target, get("n"), among=lines, holder=holder)
-    return _lease(request, move, dead or b"", wait) if seconds else request.store.take(move, wait)
+    if not seconds:
+        return request.store.take(move, wait)
+    return _lease(request, move, dead or b"", wait, is_work="host" in request.query)
 
 
 def _touch(request: Request, lines: Lines | None, _wait: Wait | None) -> Answer:
@@ -138,7 +140,7 @@ def _work(request: Request, _lines: Lines | None, wait: Wait | None) -> Awaitabl
     if not get("lease"):
         raise HttpError(400, "work needs ?lease=DUR")
     take = Take(name, name + RUNNING, get("n"), with_reports=True)
-    return _lease(request, take, name + FAILED if get("tries") else b"", wait)
+    return _lease(request, take, name + FAILED if get("tries") else b"", wait, is_work=True)
 
 
 async def _settle(request: Request, lines: Lines | None, _wait: Wait | None) -> Reply:
@@ -151,6 +153,8 @@ async def _settle(request: Request, lines: Lines | None, _wait: Wait | None) -> 
     if (get("n") or get("tries")) and not get("lease"):
         raise HttpError(400, "n and tries go with a lease")
     facts = {key: value for key in _REPORTED if (value := get(key)) is not None}
+    if get("lease") and list(facts) == ["host"]:
+        facts = {}  # It is the next lease's, and these lines are given back with their reports.
     ended = {"ended": datetime.now(UTC).isoformat(timespec="milliseconds")}
     report = _compact_json(facts | ended).encode() if facts else None
     move = Take(name + RUNNING, name + suffix, holder=get("holder"), delay=get("delay", 0))
@@ -162,10 +166,13 @@ async def _settle(request: Request, lines: Lines | None, _wait: Wait | None) -> 
     return Reply(taken.body, taken.headers + b"LQ-Settled: %d\r\n" % len(await _result(settled)))
 
 
-async def _lease(request: Request, take: Take, dead: bytes, wait: Wait | None) -> Reply:
+async def _lease(
+    request: Request, take: Take, dead: bytes, wait: Wait | None, *, is_work: bool
+) -> Reply:
     """Take lines under a lease with a new holder, which the reply names."""
     holder = os.urandom(12).hex().encode()
-    lease = Lease(request.query["lease"], request.query.get("tries", 0), dead, holder)
+    host = _compact_json(request.query.get("host")).encode() if is_work else b""
+    lease = Lease(request.query["lease"], request.query.get("tries", 0), dead, holder, host)
     lines = await _result(request.store.take(take._replace(lease=lease), wait))
     return replies.as_lease(lines, holder, take.with_reports)
 
@@ -174,7 +181,7 @@ async def _result(outcome: Outcome) -> Any:
     return await outcome if isinstance(outcome, Future) else outcome
 
 
-_LEASING = ("lease", "n", "tries")
+_LEASING = ("lease", "n", "tries", "host")
 # A star stands for a queue's name.
 ROUTES = {
     (b"GET", b"/"): Route(lambda request, *_: request.store.sizes()),

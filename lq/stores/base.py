@@ -2,7 +2,20 @@
 
 Besides its place in a queue, a line may have a lease or a delay, a count of expiries, and a report.
 A report is the JSON object in which a worker says how the line's last run went. To a store it is
-bytes with no tab or newline, and empty if there is none.
+bytes with no tab, CR or newline, and empty if there is none.
+
+A worker's lease is one that names a host. It outlasts an outage in two ways. A store that has been
+away lets it run for GRACE at least, so that its worker is heard before the line goes to another.
+And if it does expire, it has only lapsed: the line remembers the holder while it stays in NAME or
+NAME.failed. A take, touch or removal in NAME.running that names the holder and the line first
+reclaims it, which undoes the expiry. If the line was also added again, it stays in NAME as well.
+
+Where lines come with their reports, each is behind its report and a tab. Before the tab there may
+be a CR and a second JSON object: the `host` and `seconds` of a worker's lease, or the holder whose
+lease has `lapsed`, unless the line was added again.
+
+A line that is delayed for NAME stays out of NAME, whatever adds it, unless it comes from
+NAME.delayed, NAME.failed or a lease from NAME.
 """
 
 import os
@@ -38,6 +51,11 @@ RUNNING, DELAYED, DONE, FAILED = b".running", b".delayed", b".done", b".failed"
 LINE_MEMORY = 160
 # About how much memory the lines of one part take.
 PART_SIZE = 128 * 1024
+# In seconds. Workers try a server that is away at least once a second.
+GRACE = 3.0
+# A timer that is this late shows that the server was stopped, which counts as being away. It never
+# does twice in a row, or no lease would end on a server that is always busy.
+STALL = 0.25
 
 
 class Unavailable(Exception):
@@ -53,6 +71,8 @@ class Lease(NamedTuple):
     dead: bytes = b""
     # The token by which the client that takes the lease shows that it is still its own.
     holder: bytes = b""
+    # The worker's machine as a JSON value, or empty if this is no worker's lease.
+    host: bytes = b""
 
 
 class Placement(NamedTuple):
@@ -87,7 +107,7 @@ class Take(NamedTuple):
     among: Lines | None = None
     # Take only lines that are leased to this holder; if empty, only lines that have no lease.
     holder: bytes | None = None
-    # As in Placement. It excludes `lease`.
+    # As in Placement, but the lines also leave `target` if they wait there. It excludes `lease`.
     delay: float = 0
     # The report that the lines get in `target`.
     report: bytes | None = None

@@ -15,9 +15,15 @@ from runutils.common.cli import exits, messages
 from runutils.lq.stores.base import Unavailable
 from runutils.lq.stores.queues import NO_STATE, Change, LoggedQueues, State
 
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = b"LQdb"
 _SQLITE_MAGIC = b"SQLite format 3\0"
+_NEW_IN_3 = """
+ALTER TABLE lines ADD COLUMN lease_host BLOB DEFAULT x'';
+ALTER TABLE lines ADD COLUMN lease_started REAL DEFAULT 0;
+ALTER TABLE lines ADD COLUMN lapsed_holder BLOB DEFAULT x'';
+ALTER TABLE lines ADD COLUMN is_added_again INTEGER DEFAULT 0;
+"""
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 BEGIN;
@@ -35,22 +41,23 @@ CREATE TABLE lines (
     lease_holder BLOB,
     report BLOB
 );
+{_NEW_IN_3}
 CREATE TABLE identity AS SELECT randomblob(8) AS id;
 COMMIT;
 """
-# It is committed only once the rows have proved sound, so that a damaged file stays as it is.
-_MIGRATE_FROM_1 = """
-BEGIN IMMEDIATE;
+_NEW_IN_2 = """
 ALTER TABLE lines ADD COLUMN lease_holder BLOB;
 ALTER TABLE lines ADD COLUMN report BLOB;
 UPDATE lines SET lease_holder = CASE WHEN lease_deadline THEN x'' END, report = x''
     WHERE expiries NOT NULL;
-PRAGMA user_version = 2;
 """
-_STATE = "expiries, lease_deadline, lease_source, lease_tries, lease_dead, lease_holder, report"
+# What leads from each older format to the next.
+_MIGRATIONS = (_NEW_IN_2, _NEW_IN_3)
+_STATE = """expiries, lease_deadline, lease_source, lease_tries, lease_dead, lease_holder, report,
+    lease_host, lease_started, lapsed_holder, is_added_again"""
 _INSERT = "INSERT INTO lines (position, queue, line) VALUES (?, ?, ?)"
 _DELETE = "DELETE FROM lines WHERE position = ?"
-_UPDATE = f"UPDATE lines SET ({_STATE}) = (?, ?, ?, ?, ?, ?, ?) WHERE position = ?"
+_UPDATE = f"UPDATE lines SET ({_STATE}) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) WHERE position = ?"
 # Finds rows with values of the wrong type, which SQLite allows and its quick_check does not report.
 _FIND_DAMAGED = """
 SELECT position FROM lines
@@ -58,8 +65,9 @@ WHERE (typeof(queue), typeof(line)) != ('blob', 'blob')
     OR typeof(lease_holder) NOT IN ('blob', 'null')
     OR coalesce(expiries, lease_deadline, lease_holder) NOT NULL
     AND (typeof(expiries), typeof(lease_deadline), typeof(lease_source), typeof(lease_tries),
-         typeof(lease_dead), typeof(report))
-        != ('integer', 'real', 'blob', 'integer', 'blob', 'blob')
+         typeof(lease_dead), typeof(report), typeof(lease_host), typeof(lease_started),
+         typeof(lapsed_holder))
+        != ('integer', 'real', 'blob', 'integer', 'blob', 'blob', 'blob', 'real', 'blob')
 """
 # The file is cut to size whenever about this many bytes have been deleted.
 _SHRINK_AFTER = 1024 * 1024
@@ -113,8 +121,9 @@ class DataFile:
         if version < 1 or self._scalar("PRAGMA quick_check(1)") != "ok":
             raise self._failure("it is damaged")
         with database:
-            if version == 1:
-                database.executescript(_MIGRATE_FROM_1)
+            # This is committed only once the rows have proved sound, so a damaged file stays as is.
+            if steps := "".join(_MIGRATIONS[version - 1 :]):
+                database.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {FORMAT};")
             self._load(queues)
         # Only a new file gets that table, so a file without it also differs from every new one.
         is_named = self._scalar("SELECT count(*) FROM sqlite_master WHERE name = 'identity'")

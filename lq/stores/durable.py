@@ -33,7 +33,7 @@ class DurableStore(MemoryStore):
     async def open(self) -> None:
         self._data_file = DataFile(self._path, self.queues)
         self.identity = self._data_file.identity
-        self.run(lambda: 0)  # Starts the expiry timer.
+        self.grant_grace()  # This also starts the expiry timer.
 
     async def close(self) -> None:
         self._commit_after(0)

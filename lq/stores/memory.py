@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Concatenate, ParamSpec
 
 from runutils.lq.stores.base import (
+    STALL,
     Lines,
     Outcome,
     Result,
@@ -54,6 +55,7 @@ class MemoryStore(Store):
         self._expiry_timer: asyncio.TimerHandle | None = None
         self._expiry_due = self._no_expiry_before = 0.0
         self._expiries = 0
+        self._has_just_stalled = False
 
     async def close(self) -> None:
         if self._expiry_timer:
@@ -137,7 +139,7 @@ class MemoryStore(Store):
 
     def _schedule_expiry(self) -> None:
         """See that the timer goes off by the earliest deadline."""
-        due = max(self.queues.deadlines[0][0], self._no_expiry_before)
+        due = max(self.queues.deadlines[0][0], self._no_expiry_before, now())
         if self._expiry_timer:
             if self._expiry_due <= due:
                 return
@@ -145,8 +147,16 @@ class MemoryStore(Store):
         self._expiry_timer = asyncio.get_running_loop().call_later(due - now(), self._expire)
         self._expiry_due = due
 
+    def grant_grace(self) -> None:
+        if isinstance(outcome := self.run(self.queues.grant_grace), Future):
+            # Nobody awaits this one, and its failure is logged where it happens.
+            outcome.add_done_callback(Future.exception)
+
     def _expire(self) -> None:
         self._expiry_timer = None
+        self._has_just_stalled = now() > self._expiry_due + STALL and not self._has_just_stalled
+        if self._has_just_stalled:
+            self.grant_grace()
         outcome = self.run(self.queues.expire if now() >= self._no_expiry_before else lambda: 0)
         if isinstance(outcome, Future):
             outcome.add_done_callback(self._count_expiries)

@@ -44,9 +44,19 @@ def _unique(lines: Lines) -> Lines:
     return lines if len(unique) == len(lines) else list(unique)
 
 
+def _report(state: State) -> bytes:
+    """A line's report, and what is known of its worker's lease."""
+    if state.host and state.holder is not None:
+        seconds = max(now() - state.started, 0)
+        return b'%s\r{"host":%s,"seconds":%.3f}' % (state.report, state.host, seconds)
+    if state.lapsed_holder and not state.is_added_again:
+        return b'%s\r{"lapsed":"%s"}' % (state.report, state.lapsed_holder)
+    return state.report
+
+
 def _with_reports(lines: Lines, states: dict[bytes, State]) -> Iterator[bytes]:
     """Yield each line behind its report and a tab. The reports are looked up at once."""
-    reports = [states.get(line, NO_STATE).report for line in lines]
+    reports = [_report(states[line]) if line in states else b"" for line in lines]
     return map(b"\t".join, zip(reports, lines, strict=True))
 
 
@@ -60,10 +70,23 @@ def _select(queue: Queue, among: Lines | None, holder: bytes | None = None) -> I
 
 
 def _delayed(state: State, deadline: float, name: bytes) -> State:
-    """Add a delay to a state, unless it has a lease, or a delay that ends sooner."""
-    if state.holder is not None or 0 < state.deadline <= deadline:
+    """Add a delay to a state, unless it has a lease, a retry's delay, or one that ends sooner."""
+    is_retry = state.deadline and state.report
+    if state.holder is not None or is_retry or 0 < state.deadline <= deadline:
         return state
     return state._replace(deadline=deadline, source=name)
+
+
+def _lapsed(state: State, lease: State, is_added_again: bool) -> State:
+    """Add to a state what it takes to reclaim the lease that has expired."""
+    return state._replace(
+        tries=lease.tries,
+        dead=lease.dead,
+        host=lease.host,
+        started=lease.started,
+        lapsed_holder=lease.holder or b"",
+        is_added_again=is_added_again,
+    )
 
 
 class Queues(LoggedQueues):
@@ -103,9 +126,24 @@ class Queues(LoggedQueues):
         if placement.only_new:
             for suffix in (RUNNING, DELAYED, DONE, FAILED):
                 lines = self._absent(name + suffix, lines)
+        else:
+            self._note_added_again(name, lines)
         if placement.delay:
             return self._delay(name, self._absent(name, lines), now() + placement.delay)
+        lines = self._not_delayed(name, lines)
         return self._put_first(name, lines) if placement.first else self._append(name, lines)
+
+    def _note_added_again(self, name: bytes, lines: Lines) -> None:
+        """See that these lines stay in the queue even if their lapsed leases are reclaimed."""
+        queue = self._queue(name)
+        if queue.states:
+            lapsed = [line for line in lines if queue.state(line).lapsed_holder]
+            states = ((line, queue.state(line)._replace(is_added_again=True)) for line in lapsed)
+            self.update(queue, states)
+
+    def _not_delayed(self, name: bytes, lines: Lines) -> Lines:
+        delayed = self._queue(name + DELAYED)
+        return list(filterfalse(delayed.is_delayed, lines)) if delayed.states else lines
 
     def _absent(self, name: bytes, lines: Lines) -> Lines:
         known = self._queue(name).positions
@@ -130,28 +168,83 @@ class Queues(LoggedQueues):
         return sum(not state.deadline for state in old)
 
     def replace(self, name: bytes, lines: Lines) -> int:
+        lines = self._not_delayed(name, _unique(lines))
+        self._note_added_again(name, lines)
+        states = self._queue(name).states
+        # A line that has run, and waits to run again, keeps its counts.
+        kept = [
+            (line, state)
+            for line in filter(states.__contains__, lines)
+            if not (state := states[line]).deadline and (state.report or state.lapsed_holder)
+        ]
         self.drop(name)
-        return self.insert(name, _unique(lines))
+        size = self.insert(name, lines)
+        self.update(self._queue(name), kept)
+        return size
 
     def remove(self, name: bytes, among: Lines | None, holder: bytes | None = None) -> int:
         if among is None and holder is None:
             return self.drop(name)
+        self._reclaim(name, among, holder)
         lines = list(_select(self._queue(name), among, holder))
         self.delete(self._queue(name), lines)
         return len(lines)
 
     def take(self, take: Take) -> Lines:
+        self._reclaim(take.source, take.among, take.holder)
         queue = self.by_name.get(take.source)
         if not queue or not (lines := self._choose(queue, take)):
             return []
         states = self.delete(queue, lines)
         if take.target is not None:
             name = take.target + DELAYED if take.delay else take.target
-            self._append(name, lines)
-            if states or take.lease or take.delay or take.report is not None:
-                self.update(self.by_name[name], self._arrivals(take, name, lines, states))
+            arriving = lines if take.lease else self._admit(take, take.target, lines, states)
+            self._append(name, arriving)
+            if arriving and (states or take.lease or take.delay or take.report is not None):
+                self.update(self.by_name[name], self._arrivals(take, name, arriving, states))
         # A copy, as the log keeps `lines`.
         return list(_with_reports(lines, states) if take.with_reports else lines)
+
+    def _admit(self, take: Take, target: bytes, lines: Lines, had: dict[bytes, State]) -> Lines:
+        """Return the moved lines that are to arrive, so that none both waits and is delayed."""
+        if take.delay:
+            self.remove(target, lines)
+            return lines
+        self._note_added_again(target, lines)
+        delayed = self._queue(target + DELAYED)
+        if not delayed.states or take.source == target:
+            return lines
+        if take.source == target + FAILED:
+            self.remove(delayed.name, lines)
+            return lines
+        return [
+            line
+            for line in lines
+            if not delayed.is_delayed(line) or had.get(line, NO_STATE).source == target
+        ]
+
+    def _reclaim(self, running: bytes, lines: Lines | None, holder: bytes | None) -> None:
+        """Undo the expiry of those of the lines whose lease to `holder` has lapsed."""
+        if not (lines and holder and running.endswith(RUNNING)):
+            return
+        name = running.removesuffix(RUNNING)
+        for line in _unique(self._absent(running, lines)):
+            waiting, failed = self._queue(name), self._queue(name + FAILED)
+            if (old := waiting.state(line)).lapsed_holder == holder:
+                expiries, report = old.expiries - 1, old.report
+                if old.is_added_again:
+                    self.update(waiting, [(line, NO_STATE)])
+                else:
+                    self.delete(waiting, [line])
+            elif (old := failed.state(line)).lapsed_holder == holder:
+                expiries, report = old.tries - 1, b""
+                self.delete(failed, [line])
+            else:
+                continue
+            terms = now() + base.GRACE, name, old.tries, old.dead, holder
+            self.insert(running, [line])
+            state = State(expiries, *terms, report, old.host, old.started)
+            self.update(self.by_name[running], [(line, state)])
 
     def _choose(self, queue: Queue, take: Take) -> Lines:
         source, target, most, lease, among, holder = take[:6]
@@ -173,7 +266,8 @@ class Queues(LoggedQueues):
     def _arrivals(self, take: Take, name: bytes, lines: Lines, had: dict[bytes, State]) -> States:
         """Yield the state that each taken line gets in the queue `name`, given the one it had."""
         queue, lease, target = self.by_name[name], take.lease, name.removesuffix(DELAYED)
-        deadline = now() + (lease.seconds if lease else take.delay)
+        started = now()
+        deadline = started + (lease.seconds if lease else take.delay)
         for line in lines:
             old, state = had.get(line, NO_STATE), queue.state(line)
             was_leased, report = old.holder is not None, take.report
@@ -184,9 +278,12 @@ class Queues(LoggedQueues):
             # Taking a leased line acknowledges it, which resets its count of expiries.
             expiries = 0 if was_leased else old.expiries
             if lease:
-                state = State(expiries, deadline, take.source, *lease[1:], report)
-            elif take.delay:
-                state = _delayed(state if state.deadline else State(expiries), deadline, target)
+                terms = deadline, take.source, lease.tries, lease.dead, lease.holder
+                state = State(expiries, *terms, report, lease.host, started)
+            elif take.delay and state.holder is None:
+                state = State(expiries, deadline, target)
+            elif is_settled and state.lapsed_holder:
+                state = NO_STATE
             yield line, state if state.report == report else state._replace(report=report)
 
     def _settle(self, line: bytes, old: State, target: bytes) -> bool:
@@ -200,10 +297,19 @@ class Queues(LoggedQueues):
     def touch(
         self, name: bytes, lines: Lines, seconds: float, holder: bytes | None = None
     ) -> Lines:
+        self._reclaim(name, lines, holder)
         queue, end = self._queue(name), now() + seconds
         leased = list(filter(queue.is_leased, _select(queue, lines, holder)))
         self.update(queue, ((line, queue.state(line)._replace(deadline=end)) for line in leased))
         return leased
+
+    def grant_grace(self) -> int:
+        """Give the workers time to renew or settle their leases, after an outage. Return 0."""
+        end = now() + base.GRACE
+        for queue, line in self.due_before(end):
+            if (state := queue.state(line)).host and state.holder is not None:
+                self.update(queue, [(line, state._replace(deadline=end))])
+        return 0
 
     def expire(self) -> int:
         """End overdue leases and delays, and return how many were leases."""
@@ -215,8 +321,12 @@ class Queues(LoggedQueues):
             if 0 < old.tries <= expiries:
                 name, expiries, report = old.dead, 0, b'{"expiries":%d}' % expiries
                 self._settle(line, old, name)
-            self._append(name, [line])
+            was_there = not self._append(name, [line])
             state = self.by_name[name].state(line)
+            if not state.deadline and was_leased and old.host:
+                state = _lapsed(state, old, was_there)
+            elif state.lapsed_holder:
+                state = state._replace(is_added_again=True)
             if state.holder is not None or not expiries:
                 expiries = state.expiries
             state = state._replace(expiries=expiries, report=report or state.report)

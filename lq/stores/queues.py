@@ -28,14 +28,20 @@ class State(NamedTuple):
     # None unless it has a lease. No token matches a lease whose holder is empty.
     holder: bytes | None = None
     report: bytes = b""
+    # Of a worker's lease, also once it has lapsed: as in Lease, and when it was granted.
+    host: bytes = b""
+    started: float = 0
+    # The holder who may still reclaim the line, and whether it was added again since it was leased.
+    lapsed_holder: bytes = b""
+    is_added_again: bool = False
 
     def memory(self) -> int:
         if self is NO_STATE:
             return 0
         # Lines that are delayed together share one state, and take only a dict entry each.
-        if self.holder is None and not self.report and not self.expiries:
+        if self.holder is None and not (self.report or self.expiries or self.host):
             return 50
-        return (270 if self.deadline else 200) + len(self.report)
+        return (300 if self.deadline else 230) + len(self.report) + len(self.host)
 
 
 NO_STATE = State()
@@ -90,6 +96,10 @@ class Queue:
 
     def is_leased(self, line: bytes) -> bool:
         return self.state(line).holder is not None
+
+    def is_delayed(self, line: bytes) -> bool:
+        state = self.state(line)
+        return state.holder is None and state.deadline > 0
 
     def is_held_by(self, holder: bytes, line: bytes) -> bool:
         """Whether the line is leased to `holder` or, if that is empty, has no lease."""
@@ -277,6 +287,12 @@ class LoggedQueues:
             deadline, position, name = heapq.heappop(self.deadlines)
             if (line := self._line_due(deadline, position, name)) is not None:
                 yield self.by_name[name], line
+
+    def due_before(self, time: float) -> list[tuple[Queue, bytes]]:
+        """Return the lines whose deadlines are before `time`, earliest first, changing nothing."""
+        entries = sorted({entry for entry in self.deadlines if entry[0] < time})
+        lines = ((entry[2], self._line_due(*entry)) for entry in entries)
+        return [(self.by_name[name], line) for name, line in lines if line is not None]
 
     def undo(self) -> None:
         """Undo all the changes in the log."""

@@ -180,7 +180,7 @@ def test_a_migrated_lease_is_a_lease_that_no_token_matches():
     shutil.copy(FORMAT_1, FILE)
     for _ in ("migrated", "reopened"):
         asyncio.run(main())
-        assert ask_file("PRAGMA user_version") == [(2,)]
+        assert ask_file("PRAGMA user_version") == [(3,)]
 
 
 def test_a_migration_that_fails_leaves_format_1():

@@ -28,7 +28,7 @@ def test_the_sample_of_format_1_migrates(spawn, maxmemory):
     redis = sample(spawn, 1)
     redis.client.config_set("maxmemory", maxmemory)
     with open_store(redis.url) as store:
-        assert redis.client.get("lq:format") == b"2"
+        assert redis.client.get("lq:format") == b"3"
         assert store.sizes() == [b"q 3", b"q.failed 1", b"q.running 1"]
         assert store.lines(b"q", None) == [b"\xff", b"plain", b"late"]
         assert store.lines(b"q.failed", None, with_reports=True) == [b'{"expiries":1}\tspent']
@@ -53,9 +53,9 @@ def test_the_sample_of_format_2_is_read(spawn):
 def test_a_newer_format_is_left_alone(spawn, redis):
     one = Server(spawn, "--store", redis.url)
     one.ok("POST", "/q", b"x")
-    assert redis.client.set("lq:format", 3, get=True) == b"2"
-    assert_unavailable(one.ask("DELETE", "/"), "format 3")
-    assert_complaint(run("lq", "--store", redis.url, "0"), "lq", "format 3, and this lq reads 2")
+    assert redis.client.set("lq:format", 4, get=True) == b"3"
+    assert_unavailable(one.ask("DELETE", "/"), "format 4")
+    assert_complaint(run("lq", "--store", redis.url, "0"), "lq", "format 4, and this lq reads 3")
     assert redis.client.zrange("lq:queue:q", 0, -1) == [b"x"]
 
 

@@ -91,6 +91,8 @@ class Client:
         self.server_id = os.urandom(8).hex().encode()
         # The store's identity in the latest reply, and where the latest connection led.
         self.identity = ""
+        # Whether workers may have failed to reach Redis through us since its latest reply.
+        self.was_away = True
         self._primary: Settings | None = None
         self._connection: Connection | None = None
         self._waiting: deque[Call] = deque()
@@ -162,6 +164,7 @@ class Client:
             if self._connection and not await self._connection.can_read():
                 return self._connection
         await self._disconnect()
+        self.was_away = True
         self._primary = await self._address.find()
         self._connection = connection = new_connection(self._primary)
         await connection.send_command("SCRIPT", "LOAD", _SCRIPT)
@@ -176,8 +179,9 @@ class Client:
     async def _round_trip(self, connection: Connection) -> bool:
         """Send the waiting calls and answer them. Return whether Redis has become a replica."""
         self._sent, self._waiting = self._waiting, deque()
+        outage = ("was_away", 1) if self.was_away else ()
         commands = connection.pack_commands(
-            (*self._command, len(call.replies), call.operation, *_encode(call.request))
+            (*self._command, len(call.replies), call.operation, *outage, *_encode(call.request))
             for call in self._sent
         )
         await connection.send_packed_command(commands, check_health=False)
@@ -186,6 +190,8 @@ class Client:
             try:
                 identity, result = await connection.read_response()
                 self.identity = identity.decode()
+                if outage:
+                    self.was_away = False
             except exceptions.ResponseError as error:
                 result = explain(error, was_sent=True)
                 is_demoted |= isinstance(error, DEMOTED)

@@ -1,5 +1,7 @@
 -- Queues, with the leases, delays and reports of their lines.
-local FORMAT, EXPIRIES_AT_ONCE = "2", 5000
+local FORMAT, EXPIRIES_AT_ONCE = "3", 5000
+-- As GRACE in base.py, which has the rules.
+local GRACE_SECONDS = 3
 local names, leases = prefix .. "queues", prefix .. "leases"
 local format = call("GET", prefix .. "format")
 
@@ -18,21 +20,32 @@ local function reports_in(name) return reader(key_of("reports", name)) end
 local NO_STATE = {expiries = 0}
 
 -- Returns a function that gives a line's state, from the hash marks:NAME. With a lease or a delay
--- it has a `source`, and with a lease a `holder`, which is "" if no token matches.
+-- it has a `source`, and with a lease a `holder`, which is "" if no token matches. A worker's
+-- lease has a `host` and the time when it `started`. Once it has lapsed it has no source or holder,
+-- but a `lapsed_holder` and `is_added_again`.
 local function states_in(name)
   local read = reader(key_of("marks", name))
   return function(line)
     local packed = read(line)
     if not packed then return NO_STATE end
-    local expiries, source, tries, dead, holder = unpack(cmsgpack.unpack(packed))
+    local expiries, source, tries, dead, holder, host, started, lapsed_holder, is_added_again =
+      unpack(cmsgpack.unpack(packed))
     -- Format 1 had no holders.
     if source and holder == nil then holder = "" end
-    return {expiries = expiries, source = source, tries = tries, dead = dead, holder = holder}
+    return {
+      expiries = expiries, source = source, tries = tries, dead = dead, holder = holder,
+      host = host, started = started, lapsed_holder = lapsed_holder, is_added_again = is_added_again,
+    }
   end
 end
 
 local function set_state(name, line, ...)
   write("HSET", key_of("marks", name), line, cmsgpack.pack({...}))
+end
+
+local function set_lapsed(name, line, expiries, lease, is_added_again)
+  set_state(name, line, expiries, false, lease.tries, lease.dead, false, lease.host, lease.started,
+    lease.holder or lease.lapsed_holder, is_added_again)
 end
 
 -- Reserves `count` positions and returns the last.
@@ -141,9 +154,54 @@ local function end_lease_or_delay(name, line, state)
   bring_report(target, line, report)
   local other = other_outcome(state, target)
   if other and other ~= name and holds(other, line) then remove(other, {line}) end
-  if not is_dead and expiries > 0 and (target == name or not states_in(target)(line).source) then
+  local there = target == name and NO_STATE or states_in(target)(line)
+  if there.source then return end
+  if state.host then
+    set_lapsed(target, line, is_dead and 0 or expiries, state, holds(target, line) and true)
+  elseif there.lapsed_holder then
+    set_lapsed(target, line, there.expiries, there, true)
+  elseif not is_dead and expiries > 0 then
     set_state(target, line, expiries)
   end
+end
+
+-- Undoes the expiry of a line whose lease in `running` to `holder` has lapsed, if it is such a one.
+local function reclaim(running, line, holder)
+  local name = string.match(running, "^(.*)%.running$")
+  if not name or holds(running, line) then return end
+  local old, expiries, report = states_in(name)(line), nil, nil
+  if old.lapsed_holder == holder then
+    expiries, report = old.expiries - 1, reports_in(name)(line)
+    if old.is_added_again then
+      write("HDEL", key_of("marks", name), line)
+      write("HDEL", key_of("reports", name), line)
+    else
+      remove(name, {line})
+    end
+  else
+    old = states_in(name .. ".failed")(line)
+    if old.lapsed_holder ~= holder then return end
+    expiries = old.tries - 1
+    remove(name .. ".failed", {line})
+  end
+  add(running, {line})
+  bring_report(running, line, report)
+  set_state(running, line, expiries, name, old.tries, old.dead, holder, old.host, old.started)
+  set_deadline(running, line, GRACE_SECONDS)
+  commit()
+end
+
+-- Gives the workers time to renew or settle their leases, after an outage.
+local function grant_grace()
+  for _, member in ipairs(call("ZRANGEBYSCORE", leases, 0, now + GRACE_SECONDS * 1000)) do
+    local name, line = string.match(member, "^([^\n]*)\n(.*)$")
+    if states_in(name)(line).host then
+      -- Removing first lets this succeed when Redis is out of memory.
+      write("ZREM", leases, member)
+      set_deadline(name, line, GRACE_SECONDS)
+    end
+  end
+  commit()
 end
 
 -- Ends overdue leases and delays. Every operation runs this first, so it depends on no one server.

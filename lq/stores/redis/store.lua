@@ -19,8 +19,18 @@ local function join(lines) return table.concat(lines, "\n") end
 
 -- Returns a function that gives a line as the reply shows it: behind its report, if that is wanted.
 local function formatter(name, request)
-  local report_of = request.with_reports and reports_in(name)
-  return function(line) return report_of and (report_of(line) or "") .. "\t" .. line or line end
+  if not request.with_reports then return function(line) return line end end
+  local report_of, state_of = reports_in(name), states_in(name)
+  return function(line)
+    local report, state = report_of(line) or "", state_of(line)
+    if state.host and state.holder then
+      local seconds = math.max(now - state.started, 0) / 1000
+      report = report .. '\r{"host":' .. state.host .. string.format(',"seconds":%.3f}', seconds)
+    elseif state.lapsed_holder and not state.is_added_again then
+      report = report .. '\r{"lapsed":"' .. state.lapsed_holder .. '"}'
+    end
+    return report .. "\t" .. line
+  end
 end
 
 local function reply_with(name, request, lines)
@@ -62,6 +72,25 @@ end
 local function absent_from(name, lines)
   if size_of(name) == 0 then return lines end
   return filter(lines, function(line) return not holds(name, line) end)
+end
+
+local function not_delayed(name, lines)
+  if size_of(name .. ".delayed") == 0 then return lines end
+  local state_of = states_in(name .. ".delayed")
+  return filter(lines, function(line) return not is_delayed(state_of(line)) end)
+end
+
+local function remove_present(name, lines)
+  remove(name, filter(lines, function(line) return holds(name, line) end))
+end
+
+-- Sees that these lines stay in the queue even if their lapsed leases are reclaimed.
+local function note_added_again(name, lines)
+  local state_of = states_in(name)
+  for _, line in ipairs(lines) do
+    local state = state_of(line)
+    if state.lapsed_holder then set_lapsed(name, line, state.expiries, state, true) end
+  end
 end
 
 -- Names this store until its keys are lost. The operation is done by now, so this must not fail.
@@ -134,11 +163,13 @@ end
 
 local function add_delayed(name, lines, seconds)
   local state_of, newly_delayed = states_in(name .. ".delayed"), 0
+  local report_of = reports_in(name .. ".delayed")
   add(name .. ".delayed", lines)
   for _, line in ipairs(lines) do
     local state = state_of(line)
     if not is_delayed(state) then newly_delayed = newly_delayed + 1 end
-    delay(name, line, state, state.expiries, seconds)
+    local is_retry = is_delayed(state) and report_of(line)
+    if not is_retry then delay(name, line, state, state.expiries, seconds) end
   end
   return newly_delayed
 end
@@ -148,17 +179,30 @@ function operations.add(name, request)
   for _, suffix in ipairs(request.only_new and SUFFIXES or {}) do
     lines = absent_from(name .. suffix, lines)
   end
+  if not request.only_new then note_added_again(name, lines) end
   if request.delay then return add_delayed(name, absent_from(name, lines), request.delay) end
-  add(name, lines, request.first)
+  add(name, not_delayed(name, lines), request.first)
   commit()
   return size_of(name) - size_before
 end
 
 function operations.replace(name, request)
-  local lines = split(request.lines)
+  local lines = not_delayed(name, split(request.lines))
+  local state_of, report_of = states_in(name), reports_in(name)
   local last = #lines > 0 and reserve(#lines)
   drop(name)
   add(name, lines, false, last)
+  -- A line that has run, and waits to run again, keeps its counts.
+  for _, line in ipairs(lines) do
+    local state = state_of(line)
+    local report = not state.source and report_of(line)
+    bring_report(name, line, report)
+    if state.lapsed_holder then
+      set_lapsed(name, line, state.expiries, state, true)
+    elseif report and state.expiries > 0 then
+      set_state(name, line, state.expiries)
+    end
+  end
   return #lines
 end
 
@@ -180,26 +224,52 @@ function operations.touch(name, request)
   return join(lines)
 end
 
+-- Returns the moved lines that are to arrive in `target`, so that none both waits and is delayed.
+local function admit(source, target, lines, request)
+  if source == target then return lines end
+  if request.delay then
+    remove_present(target, lines)
+    return lines
+  end
+  note_added_again(target, lines)
+  local delayed = target .. ".delayed"
+  if source == delayed or size_of(delayed) == 0 then return lines end
+  if source == target .. ".failed" then
+    remove_present(delayed, lines)
+    return lines
+  end
+  local state_of, delay_of = states_in(source), states_in(delayed)
+  return filter(lines, function(line)
+    return not is_delayed(delay_of(line)) or state_of(line).source == target
+  end)
+end
+
 -- Puts lines that are being removed from `source` into the request's target. A request for a lease
 -- has `seconds`, and names the lease's holder `new_holder`.
 local function move(source, lines, request)
   local place = request.delay and request.target .. ".delayed" or request.target
   local state_of, report_of, state_there = states_in(source), reports_in(source), states_in(place)
   local tries, dead, other_queue, settled = tonumber(request.tries) or 0, request.dead, nil, {}
+  if not request.seconds then lines = admit(source, request.target, lines, request) end
   add(place, lines)
   for _, line in ipairs(lines) do
     local state = state_of(line)
     -- Taking a leased line acknowledges it, which resets its count of expiries.
     local expiries = state.holder and 0 or state.expiries
     if request.seconds then
-      set_state(place, line, expiries, source, tries, dead, request.new_holder)
+      local host = request.host ~= "" and request.host or nil
+      set_state(place, line, expiries, source, tries, dead, request.new_holder, host,
+        host and math.floor(now))
       set_deadline(place, line, request.seconds)
     elseif request.delay then
-      local there = place == source and NO_STATE or state_there(line)
+      -- This delay replaces any that the line has there.
+      local there = state_there(line)
+      if place == source or is_delayed(there) then there = NO_STATE end
       delay(request.target, line, there, expiries, request.delay)
     end
     local keeps_report = request.seconds or request.delay or state.holder
     local other = other_outcome(state, place)
+    if other and state_there(line).lapsed_holder then write("HDEL", key_of("marks", place), line) end
     bring_report(place, line, request.report or keeps_report and report_of(line), other)
     if other and other ~= source and holds(other, line) then
       other_queue, settled[#settled + 1] = other, line
@@ -268,8 +338,8 @@ if policy then
   return redis.error_reply("LQUNFIT its maxmemory-policy " .. policy ..
     " evicts whole queues: set it to noeviction")
 end
-if format == "1" then
-  -- Format 2 only adds to format 1, so the number is all that changes. It locks old servers out.
+if format == "1" or format == "2" then
+  -- Each format only adds to the last, so the number is all that changes. It locks old servers out.
   -- Removing first lets this succeed when Redis is out of memory.
   write("UNLINK", prefix .. "format")
   write("SET", prefix .. "format", FORMAT)
@@ -278,10 +348,14 @@ elseif format and format ~= FORMAT then
   return redis.error_reply("LQUNFIT the keys under " .. prefix .. " are of format " .. format ..
     ", and this lq reads " .. FORMAT)
 end
-expire()
-send_wake_ups()
 local request = {}
 for i = 4, #ARGV, 2 do request[ARGV[i]] = ARGV[i + 1] end
+if request.was_away then grant_grace() end
+expire()
+send_wake_ups()
+if request.holder and request.among then
+  for _, line in ipairs(split(request.among)) do reclaim(request.name, line, request.holder) end
+end
 local reply = operations[operation](request.name, request) or 0
 commit()
 if not has_written then

@@ -4,6 +4,7 @@ The operations are in store.lua. This module calls them, and manages waiting cli
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from itertools import count
@@ -129,7 +130,7 @@ class RedisStore(base.Store):
         request = take._asdict()
         request["name"] = request.pop("source")
         if lease := request.pop("lease"):
-            request |= zip(("seconds", "tries", "dead", "new_holder"), lease, strict=True)
+            request |= zip(("seconds", "tries", "dead", "new_holder", "host"), lease, strict=True)
         # Tasks start in the order in which they are made, so takes reach Redis in order.
         return asyncio.create_task(self._wait(request, wait) if wait else self._take(request))
 
@@ -194,9 +195,14 @@ class RedisStore(base.Store):
 
         Leases expire only when the script runs, and there may be no other request to run it.
         """
-        pause = None
+        pause: float | None = None
+        has_just_stalled = False
         while True:
+            began = time.monotonic()
             await _wait_for(self._leases_changed, pause)
+            is_late = pause is not None and time.monotonic() > began + pause + base.STALL
+            has_just_stalled = is_late and not has_just_stalled
+            self._client.was_away |= has_just_stalled
             self._watches_leases, pause = bool(self._waiters), None
             if self._waiters:
                 try:
