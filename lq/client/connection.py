@@ -5,8 +5,10 @@ import re
 import select
 import socket
 import ssl
+import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from http.client import HTTPConnection, HTTPException, HTTPMessage, HTTPSConnection, IncompleteRead
 from typing import NamedTuple, TypeVar
 from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
@@ -15,6 +17,7 @@ from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Arguments
 from runutils.common.system import pipes
 from runutils.lq import tokens
+from runutils.lq.client.setbacks import Setbacks
 
 Answer = TypeVar("Answer")
 Counts = dict[str, int]
@@ -25,6 +28,9 @@ ANSWER_TIMEOUT = 10.0
 # A request that changes or lists many lines may stand behind others that do.
 BULK_TIMEOUT = 60.0
 _RETRY_PAUSES = (0.1, 0.2, 0.4, 0.8, 1.5, 2.0)
+LONGEST_OUTAGE_MINUTES = 10
+_OUTAGE_PAUSE = 0.5
+_LONGEST_EXPLANATION = 500
 _EXPECTED = "expected one like http://127.0.0.1:8080/QUEUE"
 _HINTS = {401: " (set LQ_TOKEN)", 404: " (the URL must end at the queue's name)"}
 
@@ -81,6 +87,30 @@ def with_retries(request: Callable[[], Answer], on: type[Unreachable] = Unreacha
     return request()
 
 
+def outlasting(
+    request: Callable[[], Answer],
+    address: str,
+    say: Callable[[str], None] = messages.say,
+    minutes: float = LONGEST_OUTAGE_MINUTES,
+) -> Answer:
+    """Repeat the request while the server is away, and say when it goes and when it is back."""
+    give_up_at = None
+    while True:
+        try:
+            answer = request()
+        except Unreachable as error:
+            if give_up_at is None:
+                give_up_at = time.monotonic() + 60 * minutes
+                say(f"{error}; waiting up to {minutes} minutes while it is away")
+            elif time.monotonic() >= give_up_at:
+                raise exits.Failure(f"{error}; gave up after {minutes} minutes") from None
+            time.sleep(_OUTAGE_PAUSE)
+        else:
+            if give_up_at is not None:
+                say(f"{address} is back")
+            return answer
+
+
 def counts_of(name: bytes, sizes: dict[bytes, int]) -> Counts:
     """Count a queue's lines by state: waiting ones are in NAME, and the rest in NAME.STATE."""
     queues = [name, *(name + b"." + state.encode() for state in STATES[1:])]
@@ -114,6 +144,27 @@ class Server:
         self._headers = {"Authorization": b"Bearer " + token} if token else {}
         self._idle: list[HTTPConnection] = []
         self._stores_seen: set[str] = set()
+        self._setbacks: Setbacks | None = None
+        self._saying = threading.Lock()
+        self.has_gone_back = False
+
+    def watch_for_setback(self, say: Callable[[str], None]) -> None:
+        """From now on, say so if the store goes back in time, and set `has_gone_back`."""
+        self._setbacks, self._say = Setbacks(), say
+
+    def _judge(self, is_setback: bool | None) -> None:
+        if self.has_gone_back or len(self._stores_seen) > 1:
+            return
+        if is_setback is None:
+            # This reply has the history. If it fails, the doubt comes up again with the next.
+            with suppress(exits.Failure):
+                self.sizes()
+        elif is_setback:
+            with self._saying:
+                if not self.has_gone_back:
+                    self.has_gone_back = True
+                    loss = "lines may be lost, or run again"
+                    self._say(f"the store of {self.address} has gone back in time; {loss}")
 
     def check_store(self) -> None:
         """Fail if the queues of the latest replies are not those of the first."""
@@ -148,6 +199,7 @@ class Server:
         # The server strips a leading BOM and one CR from each line. Start with a blank line and end
         # each with CRLF, so that a line's own BOM or CR survives.
         body = None if lines is None else b"\r\n".join([b"", *lines, b""])
+        seen = self._setbacks.witness.seen() if self._setbacks else []
         connection = self._connection(timeout)
         try:
             connection.request(method, target, body, self._headers)
@@ -165,12 +217,17 @@ class Server:
             if not is_lq:
                 raise exits.Failure(f"{self.address} does not answer as lq does")
             self._stores_seen.update(response.headers.get_all("LQ-Store", []))
+            if self._setbacks:
+                is_setback = self._setbacks.is_shown_by(response.headers, seen)
+                # A list of queues that lacks its history, as a proxy may send it, settles nothing.
+                self._judge(is_setback if path else bool(is_setback))
             return Reply(text, response.headers)
-        explanation = os.fsdecode(text[:200]).strip() if is_lq else ""
+        explanation = os.fsdecode(text[:_LONGEST_EXPLANATION]).strip() if is_lq else ""
         cause = f"{response.status} {explanation or response.reason}"
-        if response.status >= 500 or response.status in (408, 429):
-            kind = Busy if response.status in (429, 503) else Unreachable
-            raise kind(f"cannot reach {self.address}: {cause}")
+        if response.status in (429, 503):
+            raise Busy(f"{self.address} answered {cause}")
+        if response.status >= 500 or response.status == 408:
+            raise Unreachable(f"{self.address} answered {cause}")
         raise exits.Failure(f"{self.address} answered {cause}{_HINTS.get(response.status, '')}")
 
     def _explain(self, error: Exception) -> exits.Failure:

@@ -274,7 +274,8 @@ class Leases:
         if (reply := request("POST", [self._name, b"to", running], query)).body:
             lease.holder, lease.is_lost = reply.headers["LQ-Holder"], False
         elif any(request("GET", [queue]).body for queue in (running, done, failed)):
-            lease.is_taken = lease.is_renewed
+            # In a store that has gone back in time, that holder may be one of the past.
+            lease.is_taken = lease.is_renewed and not self._server.has_gone_back
             loop.wake()
 
     def _retry(self, request: Callable[[], object]) -> None:

@@ -15,11 +15,12 @@ from runutils.lq import tokens
 from runutils.lq.client import connection
 from runutils.lq.client.connection import (
     STATES,
+    Busy,
     Counts,
     Server,
     counts_of,
+    outlasting,
     unfinished,
-    with_retries,
 )
 
 Queues = dict[bytes, Counts]
@@ -32,18 +33,29 @@ _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.5
 
 
+def _first_sizes(server: Server) -> dict[bytes, int]:
+    """Fail at once if no server answers, which may be a typo, but wait for one that is busy."""
+    try:
+        return server.sizes()
+    except Busy:
+        return outlasting(server.sizes, server.address)
+
+
 def run_wait(arguments: Arguments) -> int:
     server, name = connection.named_queue(arguments)
+    server.watch_for_setback(messages.say)
     # One reply has all the counts, so a line that is changing state is not missed.
-    counts, pause, said = counts_of(name, server.sizes()), _FIRST_PAUSE, 0
+    counts, pause, said = counts_of(name, _first_sizes(server)), _FIRST_PAUSE, 0
     while left := unfinished(counts):
         if left != said:
             messages.log(f"{left} left")
         time.sleep(pause)
         pause, said = min(2 * pause, _LONGEST_PAUSE), left
-        counts = counts_of(name, with_retries(server.sizes))
+        counts = counts_of(name, outlasting(server.sizes, server.address))
         server.check_store()
     messages.log(f"{counts['done']} done, {counts['failed']} failed")
+    if server.has_gone_back:
+        return exits.FAILED
     return 1 if counts["failed"] else 0
 
 
@@ -52,7 +64,7 @@ def run_status(arguments: Arguments) -> int:
         raise exits.Failure("expected at most one QUEUE (see --help)")
     typed = arguments.operands[0] if arguments.operands else ""
     server, name = _locate(typed, tokens.read(arguments))
-    queues = _queues(server.sizes(), name)
+    queues = _queues(_first_sizes(server) if arguments.has("--watch") else server.sizes(), name)
     if name and not any(queues[name].values()):
         messages.say(f"no queue named '{os.fsdecode(name)}' at {server.address}")
     if arguments.has("--watch"):
@@ -118,4 +130,4 @@ def _watch(server: Server, name: bytes, queues: Queues, as_json: bool) -> NoRetu
         else:
             output.write(1, (_as_json(queues) if as_json else text + "\n").encode())
         time.sleep(_INTERVAL)
-        queues = _queues(with_retries(server.sizes), name)
+        queues = _queues(outlasting(server.sizes, server.address, status.say), name)

@@ -85,6 +85,8 @@ class Worker:
         self._writer = Writer(self._status) if settings.holds else None
         # The runs that are over, and whose lines are settled once their blocks are written.
         self._unwritten: dict[Block, tuple[Run, Outcome]] = {}
+        if settings.drain:
+            settings.server.watch_for_setback(self._status.say)
         self._leases = Leases(settings, self._status.say)
 
     def run(self) -> int:
@@ -111,6 +113,8 @@ class Worker:
             return -self._stop_signal
         if self._stop_signal:
             return exits.SIGNALLED + self._stop_signal
+        if self._settings.server.has_gone_back:
+            return exits.FAILED
         return 1 if self._is_halted or self._failed else 0
 
     def _on_signal(self, number: int, _from_terminal: bool) -> None:

@@ -248,9 +248,13 @@ class Connection(asyncio.BufferedProtocol):
     def _start(self, status: int, content_type: str = PLAIN_TEXT) -> bytes:
         """Count a reply, and return its status line and first headers."""
         self._service.replies[status] += 1
-        identity = self._service.store.identity
+        store = self._service.store
         is_old = self._head is not None and self._head.is_http_1_0
-        return replies.start(status, content_type, identity, self._keeps_alive, is_old, int(time()))
+        now = int(time())
+        start = replies.start(status, content_type, store.identity, self._keeps_alive, is_old, now)
+        if store.timeline.revision and status == 200:
+            return b"%sLQ-Revision: %s\r\n" % (start, store.timeline.revision.encode())
+        return start
 
     def _send(self, start: bytes, body: bytes) -> None:
         shown = b"" if self._head and self._head.method == b"HEAD" else body

@@ -30,7 +30,7 @@ from runutils.lq.stores.base import (
     Wait,
 )
 
-Answer = Outcome | Awaitable[Reply]
+Answer = Outcome | Reply | Awaitable[Reply]
 
 _REPORTED = ("attempts", "status", "host", "seconds", "error")
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -184,7 +184,7 @@ async def _result(outcome: Outcome) -> Any:
 _LEASING = ("lease", "n", "tries", "host")
 # A star stands for a queue's name.
 ROUTES = {
-    (b"GET", b"/"): Route(lambda request, *_: request.store.sizes()),
+    (b"GET", b"/"): Route(lambda request, *_: request.service.sizes()),
     (b"DELETE", b"/"): Route(_clear),
     (b"GET", b"/*"): Route(_list, ("n",)),
     (b"POST", b"/*"): Route(_add, adds=True),

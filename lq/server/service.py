@@ -2,16 +2,18 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from time import monotonic
 from urllib.parse import quote_from_bytes
 
 from runutils.common.cli.prometheus import family
 from runutils.common.system import descriptors, processes
+from runutils.lq import history
 from runutils.lq.server.budget import Budget
 from runutils.lq.server.http import HttpError
 from runutils.lq.server.replies import Reply
 from runutils.lq.server.settings import Settings
-from runutils.lq.stores.base import Store, Unavailable
+from runutils.lq.stores.base import Outcome, Result, Store, Unavailable
 
 # File descriptors reserved for listening, for the store, and for replying 503 to excess clients.
 _SPARE_DESCRIPTORS = 48
@@ -38,6 +40,24 @@ class Service:
         writes, self._writes = self._writes, []
         for write in writes:
             write()
+
+    def sizes(self) -> Reply | Awaitable[Reply]:
+        """List the queues, with the headers that show whether the store has gone back in time."""
+
+        async def when_stored(sizes: asyncio.Future[Result]) -> Reply:
+            return self._with_history(await sizes)
+
+        sizes: Outcome = self.store.sizes()
+        return (
+            when_stored(sizes) if isinstance(sizes, asyncio.Future) else self._with_history(sizes)
+        )
+
+    def _with_history(self, sizes: Result) -> Reply:
+        timeline = self.store.timeline
+        headers = f"LQ-History: {history.show(timeline.history) or 'none'}\r\n"
+        if timeline.went_back_at is not None:
+            headers += f"LQ-Went-Back: {(monotonic() - timeline.went_back_at) * 1000:.0f}\r\n"
+        return Reply(sizes, headers.encode())
 
     async def health(self) -> Reply:
         try:

@@ -22,9 +22,11 @@ import os
 from asyncio import Future
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn, Protocol
 
 from runutils.common.cli import exits, messages
+from runutils.lq.history import Revision
 
 Lines = list[bytes]
 
@@ -139,11 +141,24 @@ class Statistics(NamedTuple):
     waiters: int
 
 
+@dataclass
+class Timeline:
+    """What lets clients notice that a store has gone back in time. lq/history.py explains it."""
+
+    # The latest change that is stored, as text. Empty if there is none, or if none is counted.
+    revision: str = ""
+    # It is no older than the latest answer of `sizes`.
+    history: list[Revision] = field(default_factory=list)
+    # When this server itself last found changes missing, by the monotonic clock.
+    went_back_at: float | None = None
+
+
 class Store(Protocol):
     # How many copies of the text of added lines may be in memory until the operation is done.
     copies_in_flight: int = 1
     # Letters and digits that last as long as the queues do, so that clients notice their loss.
     identity: str = ""
+    timeline: Timeline
     # Sets memory aside for a reply until the result is closed, or raises Unavailable. A take calls
     # it before removing many lines. The server replaces it with one that enforces --max-memory.
     reserve: Callable[[int], ExitStack] = staticmethod(lambda _size: ExitStack())

@@ -2,8 +2,9 @@
 
 import os
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import chain, groupby, repeat
 from operator import itemgetter
 from time import monotonic
@@ -12,8 +13,10 @@ from typing import Any
 import filelock
 
 from runutils.common.cli import exits, messages
+from runutils.lq import history
 from runutils.lq.stores.base import Unavailable
 from runutils.lq.stores.queues import NO_STATE, Change, LoggedQueues, State
+from runutils.lq.stores.reserve import STEP, Reserve
 
 FORMAT = 3
 APPLICATION_ID = b"LQdb"
@@ -58,6 +61,10 @@ _STATE = """expiries, lease_deadline, lease_source, lease_tries, lease_dead, lea
 _INSERT = "INSERT INTO lines (position, queue, line) VALUES (?, ?, ?)"
 _DELETE = "DELETE FROM lines WHERE position = ?"
 _UPDATE = f"UPDATE lines SET ({_STATE}) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) WHERE position = ?"
+_CREATE_HISTORY = "CREATE TABLE IF NOT EXISTS history (revisions TEXT NOT NULL)"
+_SET_HISTORY = "REPLACE INTO history (rowid, revisions) VALUES (1, ?)"
+# SQLite reports an exceeded quota as a failed write.
+_NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE")
 # Finds rows with values of the wrong type, which SQLite allows and its quick_check does not report.
 _FIND_DAMAGED = """
 SELECT position FROM lines
@@ -80,6 +87,7 @@ class DataFile:
         """Lock the file and load it into `queues`, or raise Failure and leave it unchanged."""
         self._path = path
         self._deleted, self._last_fault, self._next_check = 0, "", 0.0
+        self._era = os.urandom(6).hex()
         real_path = os.path.realpath(path)
         try:
             self._check_header(real_path)
@@ -88,7 +96,9 @@ class DataFile:
             # SQLite would let everyone read it. Its other files get this one's mode.
             os.close(os.open(real_path, os.O_RDWR | os.O_CREAT, 0o600))
             self._database = sqlite3.connect(real_path, isolation_level=None, timeout=1)
-            self._open(queues)
+            self.reserve = Reserve(real_path)
+            with self.reserve.lending(STEP):
+                self._open(queues)
         except filelock.Timeout:
             raise self._failure("another lq is using it") from None
         except (OSError, sqlite3.Error) as error:
@@ -128,6 +138,9 @@ class DataFile:
         # Only a new file gets that table, so a file without it also differs from every new one.
         is_named = self._scalar("SELECT count(*) FROM sqlite_master WHERE name = 'identity'")
         self.identity: str = self._scalar("SELECT hex(max(id)) FROM identity") if is_named else "0"
+        has_history = self._scalar("SELECT count(*) FROM sqlite_master WHERE name = 'history'")
+        stored = has_history and self._scalar("SELECT max(revisions) FROM history")
+        self.history = history.parse(str(stored or ""))
         database.execute("PRAGMA journal_mode = WAL")
         database.execute(f"PRAGMA journal_size_limit = {16 * 1024 * 1024}")
         # Only a rewrite makes a file of format 1 able to shrink. That needs room for a copy, so
@@ -153,25 +166,64 @@ class DataFile:
 
     def commit(self, log: list[Change]) -> None:
         """Put the changes on disk. After Unavailable none is; after Failure, some may be."""
-        database = self._database
+        is_deletion = all(change[0] in ("delete", "drop") for change in log)
         try:
-            database.execute("BEGIN IMMEDIATE")
-            for statement, batch in groupby(map(self._statement, log), key=itemgetter(0)):
-                database.executemany(statement, chain.from_iterable(map(itemgetter(1), batch)))
-            database.execute("COMMIT")
+            self._with_room(partial(self._write, log), is_deletion)
         except sqlite3.Error as error:
-            self._roll_back(error)
             raise self._report(error) from None
         self._last_fault = ""
         if self._deleted >= _SHRINK_AFTER:
             self._deleted = 0
             self._empty_wal()
 
+    def _write(self, log: list[Change]) -> None:
+        database, revisions = self._database, self.history
+        try:
+            database.execute("BEGIN IMMEDIATE")
+            for statement, batch in groupby(map(self._statement, log), key=itemgetter(0)):
+                database.executemany(statement, chain.from_iterable(map(itemgetter(1), batch)))
+            # A renewal that is lost loses no line, so it does not count.
+            if any(change[0] != "update" for change in log):
+                if not revisions:
+                    database.execute(_CREATE_HISTORY)
+                revisions = history.after_change(revisions, self._era)
+                database.execute(_SET_HISTORY, [history.show(revisions)])
+            database.execute("COMMIT")
+        except sqlite3.Error as error:
+            self._roll_back(error)
+            raise
+        self.history = revisions
+
+    def _with_room(self, write: Callable[[], object], is_deletion: bool = False) -> None:
+        """Write, and if the disk is full, try again with ever more of the reserve."""
+        try:
+            write()
+            return
+        except sqlite3.Error as error:
+            fault = error
+        # Pages then reach the log only at the commit, which leaves out those that were freed.
+        self._database.execute("PRAGMA cache_spill = OFF")
+        try:
+            for size in self.reserve.loans(is_deletion):
+                if getattr(fault, "sqlite_errorname", "") not in _NO_ROOM:
+                    break
+                with self.reserve.lending(size):
+                    try:
+                        self._empty_wal()
+                        write()
+                        self._empty_wal()
+                        return
+                    except sqlite3.Error as error:
+                        fault = error
+        finally:
+            self._database.execute("PRAGMA cache_spill = ON")
+        raise fault
+
     def check(self) -> None:
         """Write and sync one page, changing nothing, or raise Unavailable."""
         if self._last_fault or monotonic() >= self._next_check:
             try:
-                self._database.execute(f"PRAGMA user_version = {FORMAT}")
+                self._with_room(partial(self._database.execute, f"PRAGMA user_version = {FORMAT}"))
             except sqlite3.Error as error:
                 self._empty_wal()  # On a full disk, this may make room for the next attempt.
                 raise self._report(error) from None
@@ -211,14 +263,22 @@ class DataFile:
     def _empty_wal(self) -> bool:
         """Move the write-ahead log into the file, cut both to size, and say if that worked."""
         try:
-            # Do not wait for a reader, such as a backup.
-            self._database.execute("PRAGMA busy_timeout = 0")
-            try:
-                return not self._scalar("PRAGMA wal_checkpoint(TRUNCATE)")
-            finally:
-                self._database.execute("PRAGMA busy_timeout = 1000")
+            return self._checkpoint()
         except sqlite3.Error:
             return False
+
+    def _checkpoint(self) -> bool:
+        # Do not wait for a reader, such as a backup.
+        self._database.execute("PRAGMA busy_timeout = 0")
+        try:
+            return not self._scalar("PRAGMA wal_checkpoint(TRUNCATE)")
+        finally:
+            self._database.execute("PRAGMA busy_timeout = 1000")
+
+    def make_room(self) -> None:
+        """Free what the write-ahead log takes, even if the file must grow for that."""
+        with suppress(sqlite3.Error):
+            self._with_room(self._checkpoint)
 
     def close(self) -> None:
         self._database.close()

@@ -8,7 +8,19 @@ import asyncio
 from asyncio import Future
 from functools import partial
 
-from runutils.lq.stores.base import Lines, Outcome, Result, Take, Unavailable, Wait, abort
+from runutils.common.cli import messages
+from runutils.lq.stores.base import (
+    AT_THE_END,
+    Lines,
+    Outcome,
+    Placement,
+    Result,
+    Take,
+    Unavailable,
+    Wait,
+    abort,
+    memory_for,
+)
 from runutils.lq.stores.datafile import DataFile
 from runutils.lq.stores.memory import Arguments, MemoryStore, Operation
 from runutils.lq.stores.operations import now
@@ -28,11 +40,13 @@ class DurableStore(MemoryStore):
         super().__init__()
         self._path = path
         self._pending: Pending = {}
-        self._is_commit_due = False
+        self._is_commit_due = self._has_said_full = False
 
     async def open(self) -> None:
         self._data_file = DataFile(self._path, self.queues)
         self.identity = self._data_file.identity
+        self._note_history()
+        self._data_file.reserve.fit(self.memory_used())
         self.grant_grace()  # This also starts the expiry timer.
 
     async def close(self) -> None:
@@ -42,6 +56,36 @@ class DurableStore(MemoryStore):
 
     async def check(self) -> None:
         self._data_file.check()
+
+    def add(self, name: bytes, lines: Lines, placement: Placement = AT_THE_END) -> Outcome:
+        self._require_room(lines)
+        return self.run(self.queues.add, name, lines, placement)
+
+    def replace(self, name: bytes, lines: Lines) -> Outcome:
+        self._require_room(lines)
+        return self.run(self.queues.replace, name, lines)
+
+    def _require_room(self, lines: Lines) -> None:
+        """Raise Unavailable if the lines would take the room that is kept for finishing others."""
+        if not lines:
+            return
+        added = memory_for(len(lines), sum(map(len, lines)))
+        admits = partial(self._data_file.reserve.admits, self.memory_used(), added)
+        if not (has_room := admits()):
+            self._data_file.make_room()
+            has_room = admits()
+        if has_room:
+            self._has_said_full = False
+            return
+        fault = "the data file's disk is too full to add lines"
+        if not self._has_said_full:
+            self._has_said_full = True
+            messages.say(f"{fault}: '{self._path}'")
+        raise Unavailable(f"{fault}; nothing was changed")
+
+    def _note_history(self) -> None:
+        if history := self._data_file.history:
+            self.timeline.revision, self.timeline.history = str(history[0]), history
 
     def finish(self, outcome: Outcome, operation: Operation, arguments: Arguments) -> Outcome:
         if not self.queues.log:
@@ -86,6 +130,8 @@ class DurableStore(MemoryStore):
             self._recover(pending, fault)
             return
         self.queues.keep()
+        self._note_history()
+        self._data_file.reserve.trim(self.memory_used())
         for future, (result, _, _) in pending.items():
             future.set_result(result)
 

@@ -16,6 +16,7 @@ from runutils.lq.stores.base import (
     Statistics,
     Store,
     Take,
+    Timeline,
     Wait,
     abort,
     size_lines,
@@ -50,6 +51,7 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         self.identity = os.urandom(12).hex()
+        self.timeline = Timeline()
         self.queues = Queues()
         self._waiters: dict[bytes, OrderedDict[Future[Result], tuple[Take, Wait]]] = {}
         self._expiry_timer: asyncio.TimerHandle | None = None

@@ -40,7 +40,7 @@ def test_by_default_each_address_and_port_has_a_private_file(spawn, state):
     assert f"'{path}'" in server.log
     server.ok("POST", "/q", b"x")
     kept = [each for each in path.parent.iterdir() if each.suffix != ".lock"]
-    assert [each.stat().st_mode & 0o777 for each in kept] == [0o600] * 3
+    assert [each.stat().st_mode & 0o777 for each in kept] == [0o600] * 4
     assert "127.0.0.2-" in Server(spawn, "--bind", "127.0.0.2", port=port, env=env).log
     server.kill()
     assert Server(spawn, "--bind", "localhost", port=port, env=env).ok("GET", "/q") == b"x\n"
@@ -289,9 +289,10 @@ def test_an_expiry_waits_for_room_on_the_disk(server):
 
 
 def files():
-    """Those that hold data: not the lock, an empty log, or SQLite's index of the log."""
+    """Those that hold data: not the lock, the reserve, an empty log, or SQLite's index of it."""
     paths = (path for path in Path().iterdir() if path.is_file() and path.stat().st_size)
-    return {path.name: path.read_bytes() for path in paths if not path.name.endswith("-shm")}
+    kept = (path for path in paths if not path.name.endswith(("-shm", ".reserve")))
+    return {path.name: path.read_bytes() for path in kept}
 
 
 def assert_refused(cause, path=FILE):

@@ -246,7 +246,7 @@ def test_out_of_memory_nothing_is_added_but_work_goes_on(redis, one):
     redis.client.config_set("maxmemory", 1)
     for method in ("POST", "PUT"):
         assert_unavailable(one.ask(method, "/q", b"x"), "out of memory", "nothing was changed")
-    assert_unavailable(one.ask("POST", "/empty/shift?wait=1ms"), "out of memory")
+    assert one.ok("POST", "/empty/shift?wait=1ms") == b""
     assert one.ok("POST", "/q/shift") == b"1\n"
     assert one.ok("POST", "/q/to/b?lease=1h") == b"2\n"
     assert one.ok("POST", "/b/touch?lease=2h", b"2") == b"2\n"
@@ -278,7 +278,7 @@ def test_keys_stay_under_the_prefix_and_clearing_spares_all_others(spawn, redis,
     assert redis.client.mget("q", "l*:note") == [b"kept", b"kept"]
     assert contents(one) == {"q": [b"theirs"]}
     left = sorted(redis.client.keys(r"l\*:*"))
-    assert left == [b"l*:format", b"l*:identity", b"l*:note", b"l*:position"]
+    assert left == [b"l*:" + key for key in b"eras format identity note position revision".split()]
 
 
 def test_a_password_works_and_is_never_shown(spawn):

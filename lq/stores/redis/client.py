@@ -25,10 +25,11 @@ from runutils.lq.stores.redis.errors import (
     cause_of,
     explain,
 )
+from runutils.lq.stores.redis.stamps import Stamps
 
 _SCRIPT = b"".join(
     Path(__file__).with_name(f"{part}.lua").read_bytes()
-    for part in ("writes", "waiters", "queues", "store")
+    for part in ("writes", "history", "waiters", "queues", "store")
 )
 _RESUBSCRIBE_PAUSE = 0.25
 _CANCEL_INTERVAL = 0.1
@@ -89,10 +90,10 @@ class Client:
         self._address = Address(url.strip())
         self._prefix, self._on_message = prefix, on_message
         self.server_id = os.urandom(8).hex().encode()
-        # The store's identity in the latest reply, and where the latest connection led.
-        self.identity = ""
         # Whether workers may have failed to reach Redis through us since its latest reply.
         self.was_away = True
+        self.stamps = Stamps()
+        # Where the latest connection led.
         self._primary: Settings | None = None
         self._connection: Connection | None = None
         self._waiting: deque[Call] = deque()
@@ -167,6 +168,7 @@ class Client:
         self.was_away = True
         self._primary = await self._address.find()
         self._connection = connection = new_connection(self._primary)
+        self.stamps.on_new_connection()
         await connection.send_command("SCRIPT", "LOAD", _SCRIPT)
         self._command = "EVALSHA", await connection.read_response(), 0, self._prefix
         return connection
@@ -179,17 +181,18 @@ class Client:
     async def _round_trip(self, connection: Connection) -> bool:
         """Send the waiting calls and answer them. Return whether Redis has become a replica."""
         self._sent, self._waiting = self._waiting, deque()
+        command = *self._command, self.stamps.new_era()
         outage = ("was_away", 1) if self.was_away else ()
         commands = connection.pack_commands(
-            (*self._command, len(call.replies), call.operation, *outage, *_encode(call.request))
+            (*command, len(call.replies), call.operation, *outage, *_encode(call.request))
             for call in self._sent
         )
         await connection.send_packed_command(commands, check_health=False)
         repeats, is_demoted = 0, False
         while self._sent:
             try:
-                identity, result = await connection.read_response()
-                self.identity = identity.decode()
+                stamp, result = await connection.read_response()
+                self.stamps.read(stamp)
                 if outage:
                     self.was_away = False
             except exceptions.ResponseError as error:

@@ -349,13 +349,15 @@ elseif format and format ~= FORMAT then
     ", and this lq reads " .. FORMAT)
 end
 local request = {}
-for i = 4, #ARGV, 2 do request[ARGV[i]] = ARGV[i + 1] end
+for i = 5, #ARGV, 2 do request[ARGV[i]] = ARGV[i + 1] end
 if request.was_away then grant_grace() end
 expire()
 send_wake_ups()
 if request.holder and request.among then
   for _, line in ipairs(split(request.among)) do reclaim(request.name, line, request.holder) end
 end
+-- An expiry or a reclaim that is lost happens again, so it does not count.
+has_changed_queue = false
 local reply = operations[operation](request.name, request) or 0
 commit()
 if not has_written then
@@ -364,4 +366,6 @@ if not has_written then
   if type(probe) == "table" and string.find(probe.err, "READONLY") then return probe end
 end
 send_wake_ups()
-return {identity(), reply}
+-- A server asks for the next expiry whenever it has connected again.
+local with_eras = operation == "sizes" or operation == "next_expiry"
+return {identity() .. "\n" .. stamp(with_eras), reply}

@@ -38,6 +38,7 @@ class RedisStore(base.Store):
     def __init__(self, url: str, prefix: bytes) -> None:
         self._client = Client(url, prefix, self._on_message)
         self._call = self._client.call
+        self.timeline = self._client.stamps.timeline
         self._numbers = count()
         # Each waiter's queue and wake-up, by ticket: the id under which Redis lists it.
         self._waiters: dict[bytes, tuple[bytes, asyncio.Event]] = {}
@@ -47,7 +48,7 @@ class RedisStore(base.Store):
 
     @property
     def identity(self) -> str:  # type: ignore[override]
-        return self._client.identity
+        return self._client.stamps.identity
 
     async def open(self) -> None:
         jobs = self._client.run(), self._renew_tickets(), self._expire_for_waiters()

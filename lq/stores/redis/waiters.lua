@@ -47,6 +47,8 @@ end
 -- leases hold it up, if any.
 local function enlist(name, request, blocker)
   local arrival = tonumber(request.arrival) or clock[1] * 1000000 + clock[2]
+  -- Removing first lets a worker wait, and so drain its queue, when Redis is out of memory.
+  write("ZREM", tickets_key(name, request.among), request.ticket)
   write("ZADD", tickets_key(name, request.among), arrival, request.ticket)
   write("PEXPIRE", tickets_key(name, request.among), TICKET_LIFETIME_MS)
   if blocker then

@@ -1,7 +1,7 @@
--- The first of the four files that make up the Redis store's script: client.py joins them.
+-- The first of the files that make up the Redis store's script: client.py joins them.
 -- Redis cannot roll a script back. So an operation only reads, and plans its writes. Each write is
 -- checked as it is planned, and `commit` then runs them all. Reads do not see planned writes.
-local prefix, callers, operation = ARGV[1], tonumber(ARGV[2]), ARGV[3]
+local prefix, new_era, callers, operation = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 local call = redis.call
 local BATCH = 1000
 
@@ -10,6 +10,8 @@ local KEY_TYPES = {
   INCRBY = "string",
 }
 local planned, checked, has_written = {}, {}, false
+-- Whether a line has joined or left a queue.
+local has_changed_queue, QUEUE_KEY = false, prefix .. "queue:"
 
 local function refuse(reason)
   error(redis.error_reply("LQREFUSED " .. reason))
@@ -37,7 +39,10 @@ end
 
 local function commit()
   for _, command in ipairs(planned) do
-    call(unpack(command))
+    local count = call(unpack(command))
+    if count ~= 0 and string.sub(command[2], 1, #QUEUE_KEY) == QUEUE_KEY then
+      has_changed_queue = true
+    end
     has_written = true
   end
   planned = {}
