@@ -245,7 +245,7 @@ def test_an_outage_changes_no_outcome(spawn, launch, dice, store):
         redis = RedisServer(spawn, "--appendonly", "yes", "--appendfsync", "always")
     server = Server(spawn, *(("--store", redis.url) if redis else ("--data", "queues.db")))
     script = 'sleep "${0%-*}"; case $0/$LQ_ATTEMPT in *0/1) exit 1; esac; echo "$0" >>succeeded'
-    options = "-j", "4", "--lease", "1s", "--retries", "1", "--retry-delay", "0.1"
+    options = "-j", "4", "--lease", "1s", "--retries", "1", "--retry-delay", "0.1", "--tries", "1"
     worker = launch("lq", "work", *options, f"{server.url}/q", "--", "sh", "-c", script)
     added = []
     for _ in rounds():

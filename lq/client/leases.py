@@ -5,6 +5,9 @@ Requests are retried in threads, so an unreachable server never holds up command
 A lease that runs out is reclaimed by its next renewal or by its settling, unless the line has been
 leased again. If we did that ourselves, the reply names the holder that lapsed, and the run that we
 have goes on under the new holder.
+
+We choose each holder, so that if a reply is lost we can give back whatever its request leased.
+Those lines would else expire, and count against --tries though they never ran.
 """
 
 import os
@@ -12,8 +15,8 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -42,8 +45,8 @@ class Lease:
         self.is_renewed = True
         # Whether the server no longer knows its holder.
         self.is_lost = False
-        # Whether a request to settle it has brought the next line.
-        self.has_successor = False
+        # Whether a request to settle it has been sent, and whether one has brought the next line.
+        self.was_sent = self.has_successor = False
         # Whether it ran out and another holder took the line, so that our command must end.
         self.is_taken = False
 
@@ -73,6 +76,8 @@ class Leases:
         # Every line that we have leased and whose result the server has yet to confirm.
         self._held: list[Lease] = []
         self._outcomes: SimpleQueue[tuple[Lease, Outcome]] = SimpleQueue()
+        # The holders of requests that got no reply.
+        self._unanswered: set[str] = set()
         self._holder_changed = threading.Condition()
         self._has_room = loop.Semaphore()
         self._wants_more = True
@@ -133,6 +138,20 @@ class Leases:
         if not loop.wait(is_over, loop.remaining(deadline)) and self._held:
             self._say("the server is away; our lines return when their leases expire")
 
+    @contextmanager
+    def _new_terms(self) -> Iterator[dict[str, object]]:
+        """Yield the terms for one request, after giving back what unanswered ones have leased."""
+        for holder in self._unanswered.copy():
+            path = [self._name + b".running", b"to", self._name]
+            self._server.request("POST", path, {"holder": holder, "n": "all"})
+            self._unanswered.discard(holder)
+        holder = os.urandom(12).hex()
+        try:
+            yield self._terms | {"new_holder": holder}
+        except Unreachable:
+            self._unanswered.add(holder)
+            raise
+
     def _accept(self, reply: Reply) -> list[Lease]:
         holder, lines = reply.headers.get("LQ-Holder", ""), reply.lines
         attempts = reply.headers.get("LQ-Attempts", "0," * len(lines)).split(",")
@@ -188,13 +207,14 @@ class Leases:
         if not self._wants_more or room <= 0:
             return
         try:
-            reply = self._server.request(
-                "POST",
-                [self._name, b"work"],
-                self._terms | {"n": room, "wait": self._wait},
-                timeout=ANSWER_TIMEOUT + self._wait,
-                on_sent=self._note_waiting if self._wait else None,
-            )
+            with self._new_terms() as terms:
+                reply = self._server.request(
+                    "POST",
+                    [self._name, b"work"],
+                    terms | {"n": room, "wait": self._wait},
+                    timeout=ANSWER_TIMEOUT + self._wait,
+                    on_sent=self._note_waiting if self._wait else None,
+                )
         finally:
             self._waiting = None
         leases = self._accept(reply)
@@ -225,22 +245,30 @@ class Leases:
         query["holder"] = holder = lease.holder
         if outcome.status is not None:
             query |= {"attempts": lease.attempt, "host": self._terms["host"]}
-        if self._wants_more and not lease.has_successor:
-            query |= self._terms
-        reply = self._server.request("POST", [self._name, b"settle"], query, [lease.line])
+        with self._new_terms() as terms:
+            if self._wants_more and not lease.has_successor:
+                query |= terms
+            is_repeat, lease.was_sent = lease.was_sent, True
+            reply = self._server.request("POST", [self._name, b"settle"], query, [lease.line])
         # The next line takes this one's place, so a second request must not ask for another.
         lease.has_successor = lease.has_successor or bool(reply.lines)
         self._accept(reply)
         if reply.headers.get("LQ-Settled") != "1":
             loop.wake()
-            if self._lost({lease: holder}):
-                self._say(f"no longer ours, so it may run again: '{os.fsdecode(lease.line)}'")
-            else:
+            if not self._lost({lease: holder}):
                 self._settle(lease, outcome)
+            elif not (is_repeat and self._has_arrived(lease, outcome)):
+                self._say(f"no longer ours, so it may run again: '{os.fsdecode(lease.line)}'")
         elif messages.is_verbose():
             again = "given back" if outcome.status is None else "to be retried"
             state = again if outcome.to == "waiting" else outcome.to
             self._say(f"{state}: '{os.fsdecode(lease.line)}'")
+
+    def _has_arrived(self, lease: Lease, outcome: Outcome) -> bool:
+        """Whether the line is where a request whose reply was lost would have put it."""
+        ends = ("", ".delayed") if outcome.to == "waiting" else (f".{outcome.to}",)
+        queues = (self._name + end.encode() for end in ends)
+        return any(self._server.request("GET", [name], None, [lease.line]).body for name in queues)
 
     def _renew_for_ever(self) -> None:
         while True:

@@ -40,6 +40,12 @@ def _holder(text: str) -> bytes:
     return token.encode()
 
 
+def _new_holder(text: str) -> bytes:
+    if not re.fullmatch(r"[0-9a-f]{24}", text):
+        raise ValueError("expected 24 random hex digits in lower case")
+    return text.encode()
+
+
 def _count(text: str) -> int:
     return _MOST if text.strip().lower() == "all" else min(whole_number(1)(text), _MOST)
 
@@ -72,6 +78,7 @@ _CONVERTERS: dict[str, Callable[[str], object]] = {
     "lease": durations.parse_positive,
     "n": _count,
     "new": _flag,
+    "new_holder": _new_holder,
     "seconds": durations.parse,
     "status": whole_number(0, 255),
     "to": _suffix,

@@ -170,7 +170,7 @@ async def _lease(
     request: Request, take: Take, dead: bytes, wait: Wait | None, *, is_work: bool
 ) -> Reply:
     """Take lines under a lease with a new holder, which the reply names."""
-    holder = os.urandom(12).hex().encode()
+    holder = request.query.get("new_holder") or os.urandom(12).hex().encode()
     host = _compact_json(request.query.get("host")).encode() if is_work else b""
     lease = Lease(request.query["lease"], request.query.get("tries", 0), dead, holder, host)
     lines = await _result(request.store.take(take._replace(lease=lease), wait))
@@ -181,7 +181,7 @@ async def _result(outcome: Outcome) -> Any:
     return await outcome if isinstance(outcome, Future) else outcome
 
 
-_LEASING = ("lease", "n", "tries", "host")
+_LEASING = ("lease", "n", "tries", "host", "new_holder")
 # A star stands for a queue's name.
 ROUTES = {
     (b"GET", b"/"): Route(lambda request, *_: request.service.sizes()),

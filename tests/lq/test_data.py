@@ -336,7 +336,7 @@ def test_an_empty_file_is_a_new_one(spawn):
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        ("PRAGMA user_version = 3", "upgrade lq"),
+        ("PRAGMA user_version = 4", "upgrade lq"),
         ("PRAGMA user_version = 0", "damaged"),
         ("DROP TABLE lines", "no such table"),
         ("UPDATE lines SET line = 7", "damaged"),

@@ -4,8 +4,11 @@ import json
 import shutil
 import signal
 import socket
+import socketserver
+import threading
 import time
 from pathlib import Path
+from select import select
 
 import pytest
 
@@ -174,6 +177,36 @@ def test_a_worker_whose_lease_ran_out_runs_the_line_once(lq, spawn, options):
     touch("go")
     assert outcome(finish(worker)) == (0, "", "")
     assert (Path("runs").read_text(), contents(lq)) == ("x\n", {"q.done": [b"x"]})
+
+
+@pytest.mark.parametrize("route", [b"/work?", b"/settle?"])
+def test_a_lost_reply_changes_no_outcome(lq, route):
+    cut = []
+
+    class LosesOneReply(socketserver.BaseRequestHandler):
+        def handle(self):
+            with lq.connect() as server:
+                peers, asked = {self.request: server, server: self.request}, b""
+                while data := (source := select(list(peers), [], [])[0][0]).recv(65536):
+                    if source is not server:
+                        asked += data
+                    elif route in asked and not cut:
+                        cut.append(data)
+                        return
+                    peers[source].sendall(data)
+
+    lq.ok("POST", "/q", b"a\nb")
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), LosesOneReply) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"127.0.0.1:{proxy.server_address[1]}/q"
+        try:
+            result = run("lq", "work", "--drain", "--lease=1h", "--tries=1", url, "echo")
+        finally:
+            proxy.shutdown()
+    assert cut
+    assert (result.returncode, sorted(result.stdout.split())) == (0, ["a", "b"])
+    assert "no longer ours" not in result.stderr
+    assert lq.ok("GET", "/") == b"q.done 2\n"
 
 
 def test_a_running_line_shows_its_host_and_time(lq, spawn):
