@@ -57,9 +57,9 @@ def test_a_settled_line_says_how_its_run_went(lq):
 
 def test_a_line_is_retried_after_the_others_until_its_retries_are_spent(lq):
     lq.ok("POST", "/q", b"never\nsecond\nfirst")
-    script = "echo $0$LQ_ATTEMPT; case $0$LQ_ATTEMPT in second2|first1) ;; *) exit 3; esac"
+    script = "n=$0$LQ_ATTEMPT; echo $n >>runs; case $n in second2|first1) ;; *) exit 3; esac"
     result = run(*work(lq, "--drain", "--retries=2", "--retry-delay=20ms", script=script))
-    runs = result.stdout.split()
+    runs = Path("runs").read_text().split()
     assert runs[:3] == ["never1", "second1", "first1"]
     assert sorted(runs[3:]) == ["never2", "never3", "second2"]
     assert_complaint(result, "lq", "1 line failed", status=1)
