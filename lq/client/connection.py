@@ -227,7 +227,7 @@ class Server:
         if response.status in (429, 503):
             raise Busy(f"{self.address} answered {cause}")
         if response.status >= 500 or response.status == 408:
-            raise Unreachable(f"{self.address} answered {cause}")
+            raise Unreachable(f"cannot reach {self.address}: {cause}")
         raise exits.Failure(f"{self.address} answered {cause}{_HINTS.get(response.status, '')}")
 
     def _explain(self, error: Exception) -> exits.Failure:

@@ -14,6 +14,7 @@ from runutils.lq.stores.base import Lease, Placement, Take, Unavailable, Wait
 from runutils.lq.stores.durable import DurableStore
 from runutils.lq.stores.memory import MemoryStore
 from runutils.lq.stores.queues import Queue
+from runutils.lq.stores.reserve import Reserve
 from tests.support.lq_queues import numbers
 
 LEASE = Lease(3600, 1, b"q.failed", b"h")
@@ -101,7 +102,10 @@ def test_an_operation_that_cannot_be_written_changes_nothing(name):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_a_change_too_large_for_the_disk_fails_alone(name):
+def test_a_change_too_large_for_the_disk_fails_alone(name, monkeypatch):
+    # As if the room went between the look at the disk and the commit.
+    monkeypatch.setattr(Reserve, "admits", lambda *_: True)
+
     async def main():
         store, model = await opened(DurableStore("queues.db")), MemoryStore()
         waiters, expected = await prepare(store), await prepare(model)

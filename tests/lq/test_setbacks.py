@@ -14,7 +14,7 @@ from runutils.lq.client.connection import Unreachable, outlasting
 from runutils.lq.history import Revision
 from tests.support.helpers import finish, wait_until
 from tests.support.lq_queues import contents, numbers
-from tests.support.lq_redis import RedisServer
+from tests.support.lq_redis import Proxy, RedisServer
 from tests.support.lq_server import Server
 
 GONE_BACK = "gone back in time"
@@ -92,6 +92,38 @@ def test_wait_learns_from_the_server_of_a_loss_that_it_never_saw(spawn):
     store.server.ok("DELETE", "/q")
     assert (finish(waiter).returncode, finish(later).returncode) == (125, 0)
     assert store.server.log.count(GONE_BACK) == 1
+
+
+@pytest.mark.parametrize("lags", [False, True])
+def test_a_failover_is_a_setback_only_if_the_replica_lagged(spawn, lags):
+    primary = RedisServer(spawn, "--repl-diskless-sync-delay", "0")
+    replica = RedisServer(spawn, "--replicaof", "127.0.0.1", str(primary.port))
+    with Proxy(primary.port) as proxy:
+        server = Server(spawn, "--store", f"redis://127.0.0.1:{proxy.port}")
+        server.ok("POST", "/q", b"a")
+        wait_until(lambda: replica.client.exists("lq:queue:q"))
+        replica.client.replicaof("NO", "ONE")
+        if lags:
+            server.ok("POST", "/q", b"b")
+        # The ticket of a wait is no loss.
+        server.ok("POST", "/idle/shift?wait=1ms")
+        waiter = start_waiting(spawn, server)
+        proxy.lead_to(replica.port)
+        primary.kill()
+        wait_until(lambda: server.ask("DELETE", "/q").status == 200)
+        assert finish(waiter).returncode == (125 if lags else 0)
+
+
+def test_a_snapshot_is_noticed_though_no_connection_broke(spawn):
+    redis = RedisServer(spawn, "--enable-debug-command", "yes")
+    server = Server(spawn, "--store", redis.url)
+    server.ok("POST", "/q", b"a")
+    redis.client.save()
+    server.ok("POST", "/q", b"b")
+    waiter = start_waiting(spawn, server)
+    redis.client.execute_command("DEBUG", "RELOAD", "NOSAVE")
+    server.ok("DELETE", "/q")
+    assert finish(waiter).returncode == 125
 
 
 def wait_for_requests(server, count):
