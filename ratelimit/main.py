@@ -103,7 +103,7 @@ def import_stamps(settings: Settings, places: list[str], slots: list[str]) -> No
             directories.discard(path)
 
 
-def claim(settings: Settings) -> float:
+def claim(settings: Settings, waited_out: bool = False) -> float:
     """Stamp the oldest slot and return 0, or return how long it still has to cool down."""
     places = stamp_directories(settings.directory)
     lock, timeout = directories.open_directory(places[0]), settings.gate.time_left()
@@ -114,8 +114,11 @@ def claim(settings: Settings) -> float:
         import_stamps(settings, places, slots)
         oldest, slot = min((read_stamp(slot), slot) for slot in slots)
         now = time.time_ns()
-        if oldest and (cooldown := settings.interval - max(now - oldest, 0) / 1e9) > 0:
-            return cooldown
+        age = max(now - oldest, 0) / 1e9
+        if oldest and age < settings.interval:
+            return settings.interval - age
+        if oldest and waited_out:
+            now -= int(gates.overslept(age, settings.interval) * 1e9)
         write_stamp(slot, now, settings.lasting)
         return 0
     finally:
@@ -142,6 +145,17 @@ def wait_for_slot(settings: Settings, cooldown: float) -> float:
     return cooldown
 
 
+def wait_out(settings: Settings, cooldown: float) -> float:
+    """For -s and -f: claim a slot that is all but free. Returns 0, or the cooldown that is left."""
+    deadline = time.monotonic() + settings.gate.patience(settings.interval)
+    # Another caller may take the slot first, and with -n the next may be as near.
+    while cooldown and time.monotonic() + cooldown <= deadline:
+        messages.log(f"waiting: cooldown {durations.show(cooldown)} remaining")
+        loop.sleep(cooldown)
+        cooldown = directories.despite_removal(lambda: claim(settings, waited_out=True))
+    return cooldown
+
+
 def ratelimit(arguments: Arguments) -> int:
     settings = Settings(arguments)
     programs.find(settings.command.words[0])  # A typo must not spend the slot.
@@ -149,6 +163,8 @@ def ratelimit(arguments: Arguments) -> int:
     if cooldown and settings.gate.waits:
         messages.log(f"waiting: cooldown {durations.show(cooldown)} remaining")
         cooldown = wait_for_slot(settings, cooldown)
+    elif cooldown:
+        cooldown = wait_out(settings, cooldown)
     if cooldown:
         return settings.gate.turn_away(f"cooldown {durations.show(cooldown)} remaining")
     return Child(settings.command).finish().exit

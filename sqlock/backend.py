@@ -57,6 +57,9 @@ class Backend(Protocol):
     def start_run(self) -> float | None:
         """Note the server's time, and return the seconds since `last_run`."""
 
+    def backdate_run(self, seconds: float) -> None:
+        """Make the noted time that much earlier."""
+
     def record_run(self, is_early: bool) -> None:
         """Make the noted time the last run's. Early, it must count even if this host then dies."""
 
@@ -93,6 +96,9 @@ class Database(Backend):
         self.started = int(self.client.select(self.NOW))
         last = self.last_run()
         return None if last is None else self.started / 1e6 - last
+
+    def backdate_run(self, seconds: float) -> None:
+        self.started -= int(seconds * 1e6)
 
     def wait_for_hangup(self) -> None:
         self.client.wait_for_hangup()

@@ -131,6 +131,11 @@ class Directory(Backend):
         last = self._start_nearest(now)
         return None if last is None else now - last
 
+    def backdate_run(self, seconds: float) -> None:
+        when = self._started.stat().st_mtime_ns - int(seconds * 1e9)
+        with suppress(PermissionError):  # A file server may give our files another owner.
+            os.utime(self._started, ns=(when, when))
+
     def record_run(self, is_early: bool) -> None:
         try:
             self._started.replace(self._succeeded)

@@ -133,7 +133,7 @@ class Keeper:
             raise self.settings.cannot("take the lock", error) from None
 
     def _pause(self, seconds: float) -> None:
-        if loop.wait(lambda: self.is_cancelled, loop.sooner(self.gate.time_left(), seconds)):
+        if loop.wait(lambda: self.is_cancelled, seconds):
             raise Cancelled
 
     def _take_lock(self) -> int | None:
@@ -147,10 +147,10 @@ class Keeper:
                     return gate.refuse(f"{BUSY} {cause}")
                 if not self._wait_for_lock():
                     return self._turn_away(self._request(backend.holder) or Holder())
-            age = self._request(backend.start_run) if interval else None
+            self._request(backend.claim, self.caller)
+            age = self._start_run() if interval else None
             # A start from the future counts too, unless it is so far off that it must be wrong.
             if age is None or abs(age) >= interval:
-                self._request(backend.claim, self.caller)
                 if interval and self.settings.counts_failed:
                     self._request(backend.record_run, True)
                 self.confirmed_at = time.monotonic()
@@ -162,9 +162,29 @@ class Keeper:
             last_start = time.monotonic() - age
             if gate.time_left() != 0:
                 messages.log(f"waiting: {self._describe_run(age)}")
-                self._pause(interval - age)
+                self._pause(loop.sooner(gate.time_left(), interval - age))
             if gate.time_left() == 0:
                 return gate.turn_away(f"{BUSY} {self._describe_run(time.monotonic() - last_start)}")
+
+    def _start_run(self) -> float | None:
+        """Note our start, and return the age of the last one, if there was any.
+
+        -s and -f first wait out an interval that is all but over. They keep the lock meanwhile, so
+        that other callers are turned away at once.
+        """
+        interval = self.settings.interval
+        age = self._request(self.backend.start_run)
+        if age is None or not 0 < interval - age <= self.gate.patience(interval):
+            return age
+        messages.log(f"waiting: {self._describe_run(age)}")
+        # The server's clock decides, but it may be coarse, or be set back.
+        deadline = time.monotonic() + interval - age + 1
+        while age is not None and age < interval and time.monotonic() < deadline:
+            self._pause(min(interval - age, FAST_HEARTBEAT))  # Silence would end a short lease.
+            age = self._request(self.backend.start_run)
+        if age is not None and age > interval:
+            self._request(self.backend.backdate_run, gates.overslept(age, interval))
+        return age
 
     def _turn_away(self, holder: Holder) -> int:
         reason = f"{BUSY} {holder.name or 'another session'}"
@@ -187,7 +207,7 @@ class Keeper:
         while (left := self.gate.time_left()) != 0:
             in_server = left is None or left >= 1
             if not in_server:
-                self._pause(SHORT_WAIT)
+                self._pause(loop.sooner(left, SHORT_WAIT))
             if self._request(self.backend.acquire, in_server, extra=1):
                 return True
         return False

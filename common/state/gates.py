@@ -30,6 +30,16 @@ class Gate:
         """How much longer we may wait; None is for ever."""
         return loop.remaining(self._deadline) if self.waits else 0
 
+    def patience(self, interval: float) -> float:
+        """How much of an interval's end -s and -f wait out, rather than turn the command away.
+
+        A job that is scheduled once in each interval comes a moment early about every other time.
+        """
+        if self.waits:
+            return 0
+        most = min(interval / 20, 3)
+        return most if self._timeout is None else min(most, self._timeout)
+
     def turn_away(self, reason: str) -> int:
         """Say what this mode says when the command does not get to run, and return the status."""
         if self.waits:
@@ -46,6 +56,15 @@ class Gate:
         stack.report_turned_away("refused")
         messages.say(reason)
         return exits.FAILED if self._busy_status is None else self._busy_status
+
+
+def overslept(age: float, interval: float) -> float:
+    """How far to date back a start that waited out the interval, `age` after the last one.
+
+    Every sleep ends a little late. If that counted, each run of a schedule would wait longer than
+    the one before, until one was turned away. A real delay does count.
+    """
+    return min(age - interval, interval / 1000, 0.02)
 
 
 def fail_if_stuck(reason: str, age: float, limit: float | None) -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -135,6 +136,32 @@ def test_waiting_sits_out_the_interval():
     assert_runs("-i1s")
     assert_runs("-i1s", "-w")
     assert time.monotonic() - before > 0.95
+
+
+@pytest.fixture
+def date_last_run(request, database_servers):
+    def date(start):
+        kind = request.node.callspec.params["every_back_end"]
+        if kind == "file":
+            os.utime(next(Path("locks").glob("*.succeeded")), (start, start))
+        else:
+            database_servers(kind).sql(f"UPDATE sqlock_runs SET started_us = {int(start * 1e6)}")
+
+    return date
+
+
+def test_the_end_of_an_interval_is_waited_out_by_one_caller(date_last_run, spawn):
+    assert_runs("-i1d")
+    date_last_run(time.time() - 86400 + 60)
+    assert outcome(sqlock("-s", "-i1d", "echo", "ran")) == (0, "", "")
+    due = time.time() + 2
+    date_last_run(due - 86400)
+    callers = [spawn(*SQLOCK, "-s", "--stuck=1h", "-i1d", "date", "+%s.%N") for _ in range(3)]
+    results = [finish(caller) for caller in callers]
+    assert {(result.returncode, result.stderr) for result in results} == {(0, "")}
+    (start,) = [float(result.stdout) for result in results if result.stdout]
+    assert start >= due
+    assert "a successful run that started" in assert_busy("-i1d")
 
 
 def test_a_waiter_sees_the_success_that_it_waited_for(spawn):
