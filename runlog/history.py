@@ -1,4 +1,12 @@
-"""A job's history on disk: adding a run, reading the runs, and pruning them."""
+"""A job's history on disk: adding a run, reading the runs, and pruning them.
+
+As a run starts, its runlog writes `ID.running.json` and keeps that flocked. As it ends, runlog puts
+the outcome there, appends the same record to `history.jsonl`, and removes the first file. Writers
+hold the job's `lock` for each of those two steps. Readers take no lock.
+
+So a KILL or a reboot leaves a `running` record that nobody has locked, which reads as `lost`. A
+full disk leaves the outcome in that file. The next run to end moves either one into the history.
+"""
 
 import fcntl
 import os
@@ -12,7 +20,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-FINISHED, LOCK, DEADLINE = "history.jsonl", "lock", "every"
+FINISHED, LOCK, DEADLINE, ALERT = "history.jsonl", "lock", "every", "alert"
+# The paths of the metrics files that the job has written, each followed by a NUL.
+METRICS = "metrics"
 # After a run's id: its record while it runs, which it keeps flocked, and the end of its output.
 RUNNING, OUTPUT = ".running.json", ".output.json"
 # Where a history that is being taken over waits, inside the new one.
@@ -36,16 +46,13 @@ def read(path: str) -> bytes:
         return b""
 
 
-def replace(path: str, data: bytes) -> None:
-    from runutils.common.state.replacement import Replacement
+def _store(path: str, data: bytes) -> None:
+    from runutils.common.state import replacement  # A short, silent run has no need of it.
 
-    with Replacement(path, 0o600) as new:
-        directories.share(new.descriptor, path, 0o600)
-        output.write_at(new.descriptor, data, 0)
-        new.commit()
+    replacement.replace(path, data, 0o600, for_owner=True)
 
 
-class History:
+class Recording:
     """Records one run. No fault here stops the job: the first is reported, and no more."""
 
     def __init__(self, chosen: str, key: str, run: Run) -> None:
@@ -53,6 +60,8 @@ class History:
         self._chosen, self._key, self._run = chosen, key, run
         self._running: int | None = None
         self._has_complained = False
+        # Whether the run's end is in the history, so that later runs can count it.
+        self.is_stored = False
 
     def begin(self, old_key: str, deadline: float | None) -> None:
         self.while_locked(lambda: self._note_start(old_key, deadline))
@@ -60,7 +69,7 @@ class History:
     def save_output(self, data: bytes) -> None:
         if self.directory:
             line = to_line({"id": self._run.id, "output": data.decode(errors="surrogateescape")})
-            self._try(replace, self._path(OUTPUT), line)
+            self._try(_store, self._path(OUTPUT), line)
 
     def end(self, run: Run, data: bytes, keep: int) -> None:
         line = to_line(run.fields)
@@ -69,6 +78,16 @@ class History:
         if data and not run.is_skip:
             self.save_output(data)
         self.while_locked(lambda: self._append(line, keep))
+
+    def note_metrics(self, path: str) -> None:
+        """Remember that file, for --forget to remove."""
+
+        def note() -> None:
+            known, entry = read(f"{self.directory}/{METRICS}"), os.fsencode(path)
+            if entry not in known.split(b"\0"):
+                _store(f"{self.directory}/{METRICS}", known + entry + b"\0")
+
+        self.while_locked(note)
 
     def while_locked(self, work: "Callable[[], None]") -> None:
         self._try(self._locked, work)
@@ -108,7 +127,7 @@ class History:
             self._take_over(old_key)
         path, text = f"{self.directory}/{DEADLINE}", f"{deadline}\n".encode()
         if deadline is not None and read(path) != text:
-            replace(path, text)
+            _store(path, text)
 
     def _take_over(self, old_key: str) -> None:
         """Add the runs that are recorded under the command's words as they were typed."""
@@ -120,9 +139,12 @@ class History:
                 return
         path, old = f"{self.directory}/{FINISHED}", read(f"{taken}/{FINISHED}")
         lines = (old[: old.rfind(b"\n") + 1] + read(path)).splitlines(keepends=True)
-        replace(path, b"".join(dict.fromkeys(lines)))
+        _store(path, b"".join(dict.fromkeys(lines)))
         for name in os.listdir(taken):
-            if name.endswith((RUNNING, OUTPUT)):
+            is_setting = name in (DEADLINE, ALERT) and not os.path.exists(
+                f"{self.directory}/{name}"
+            )
+            if is_setting or name.endswith((RUNNING, OUTPUT)):
                 os.rename(f"{taken}/{name}", f"{self.directory}/{name}")
             else:
                 os.unlink(f"{taken}/{name}")
@@ -139,16 +161,17 @@ class History:
         finally:
             os.ftruncate(descriptor, whole)
             os.close(descriptor)
+        self.is_stored = True
         directories.remove(self._path(RUNNING))
         names = os.listdir(self.directory)
         # Rewriting the file is slow, so a long history may grow by a twentieth first.
         is_long = old.count(b"\n") >= keep + keep // 100 * 5
         has_many_files = len(names) > 2 * RECENT_OUTPUTS
         if is_long or has_many_files or any(name.endswith(RUNNING) for name in names):
-            Job(self.directory).prune(keep)
+            StoredJob(self.directory).prune(keep)
 
 
-class Job:
+class StoredJob:
     """The stored runs. Reading them takes no lock that a run waits for."""
 
     def __init__(self, directory: str) -> None:
@@ -164,10 +187,11 @@ class Job:
         # What has been found damaged so far.
         self.damage: set[str] = set()
         # How often the job must succeed, or 0.
-        self.deadline = 0.0
+        self.deadline, self.is_deadline_damaged = 0.0, False
         try:
             self.deadline = float(read(f"{directory}/{DEADLINE}") or 0)
         except ValueError:
+            self.is_deadline_damaged = True
             self.damage.add(f"the deadline is damaged: '{directory}/{DEADLINE}'")
 
     def _read_unlisted(self, name: str) -> Run | None:
@@ -204,6 +228,19 @@ class Job:
     def last(self, is_wanted: "Callable[[Run], object]") -> Run | None:
         return next(filter(is_wanted, self.runs()), None)
 
+    def last_started(self) -> Run | None:
+        """The last run that was no skip, which must not hide how the run before it went."""
+        return self.last(lambda run: not run.is_skip)
+
+    def last_start(self) -> float:
+        """When the latest run started, skips included. The last to end may have started sooner."""
+        latest = max((run.started for run in self.running), default=0.0)
+        for run in self.runs():
+            if run.ended < latest and run.outcome != "running":
+                break
+            latest = max(latest, run.started)
+        return latest
+
     def with_id(self, run_id: str) -> Run | None:
         quoted = os.fsencode(f'"{run_id}"')
         runs = self.runs(lambda line: quoted in line)
@@ -229,7 +266,7 @@ class Job:
         runs = [run for run in runs if run.id in kept]
         if len(runs) != len(self._lines) or len(self._unlisted) != len(self.running):
             lines = (to_line(run.fields) for run in reversed(runs))
-            replace(f"{self.directory}/{FINISHED}", b"".join(lines))
+            _store(f"{self.directory}/{FINISHED}", b"".join(lines))
         running = {run.id for run in self.running}
         with_output = protected.union([run.id for run in runs if not run.is_skip][:RECENT_OUTPUTS])
         for name in self._names:

@@ -10,15 +10,14 @@ from runutils.common.process import loop
 from runutils.common.process.child import Child
 from runutils.common.process.launch import Command
 from runutils.common.process.reports import Reports
-from runutils.common.state import keys
-from runutils.runlog.history import History
-from runutils.runlog.record import Run, Tail
+from runutils.runlog.history import Recording
+from runutils.runlog.record import Identity, KeptOutput, Run
 
 MODES = ("--list", "--show", "--check", "--forget")
 RECORDING = (
     Option("--every", "DUR"),
-    Option("--alert", "CMD"),
-    Option("--alert-after", "N", needs="--alert"),
+    Option("--alert", "CMD", env="RUNLOG_ALERT"),
+    Option("--alert-after", "N"),
     Option("--on-success", "CMD"),
     Option("--on-failure", "CMD"),
     Option("--hook-timeout", "DUR"),
@@ -57,7 +56,7 @@ class Settings:
         self.alert = arguments.text("--alert")
         self.alert_after = arguments.get("--alert-after", whole_number(1), 1)
         self.keep = arguments.get("--keep", whole_number(1), 1000)
-        if self.alert:  # Failures in a row are counted in the history.
+        if self.alert or self.alert_after > 1:  # Failures in a row are counted in the history.
             self.keep = max(self.keep, self.alert_after + 1)
         kept = arguments.one_of("--no-output", "--keep-stdout")
         self.keeps_output, self.keeps_result = kept != "--no-output", kept == "--keep-stdout"
@@ -73,7 +72,7 @@ class Settings:
             raise exits.Failure("--metrics needs --label, as every user can read the metrics")
 
 
-def run_command(settings: Settings, history: History, tail: Tail) -> int:
+def run_command(settings: Settings, history: Recording, tail: KeptOutput) -> int:
     capture = tail.capture(settings.keeps_result) if settings.keeps_output else None
     child = Child(settings.command, capture)
     pause = SAVE_AFTER[0]
@@ -86,7 +85,7 @@ def run_command(settings: Settings, history: History, tail: Tail) -> int:
     return exits.final(status)
 
 
-def notify(settings: Settings, run: Run, history: History, output: bytes) -> None:
+def notify(settings: Settings, run: Run, history: Recording, output: bytes) -> None:
     option = "--on-success" if run.is_success else "--on-failure"
     hook = settings.on_success if run.is_success else settings.on_failure
     if hook or settings.metrics or settings.syslog:
@@ -95,19 +94,20 @@ def notify(settings: Settings, run: Run, history: History, output: bytes) -> Non
         if settings.syslog:
             notifications.log_to_syslog(run)
         if settings.metrics and not run.is_skip:
-            notifications.write_metrics(settings.metrics, run, history.directory)
+            notifications.write_metrics(settings.metrics, run, history)
         if hook and not run.is_skip:
             notifications.run_hook(option, hook, run, output, settings.hook_timeout)
 
 
 def record_run(settings: Settings) -> int:
-    os.environ.pop("RUNLOG_PING", None)
+    for name in "RUNLOG_PING", "RUNLOG_ALERT":
+        os.environ.pop(name, None)  # They are this run's, and may hold a secret.
     loop.start()  # From here on a signal goes to the command, and the run is recorded.
-    reports, tail, began = Reports(), Tail(), time.monotonic()
-    run = Run.begin(settings.label, settings.command.words)
-    key, old_key = keys.of_job(settings.label, settings.command.words)
-    history = History(settings.directory, key, run)
-    history.begin(old_key, settings.deadline)
+    reports, tail, began = Reports(), KeptOutput(), time.monotonic()
+    identity = Identity(settings.label, settings.command.words)
+    run = Run.begin(identity, settings.alert_after)
+    history = Recording(settings.directory, identity.key, run)
+    history.begin(identity.old_key, settings.deadline)
     alert = pinger = None
     if settings.alert:
         from runutils.runlog.notifications import Alert
@@ -148,7 +148,7 @@ def runlog(arguments: Arguments) -> int:
 
     for each in RECORDING:
         arguments.one_of(mode, each.name)
-    return queries.run_query(mode, arguments)
+    return queries.run_query(mode, arguments, TOOL.all_options)
 
 
 TOOL = Tool("runlog", OPTIONS, runlog, wraps=True, fuses=True)

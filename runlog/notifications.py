@@ -7,7 +7,7 @@ from runutils.common.cli import durations, exits, messages
 from runutils.common.process import loop
 from runutils.common.process.hooks import run_script
 from runutils.common.state import directories, keys, locks, replacement
-from runutils.runlog.history import History, Job
+from runutils.runlog.history import ALERT, Recording, StoredJob
 from runutils.runlog.record import Run
 
 TYPE_CHECKING = False
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # For a syslog daemon or a file server that does not answer.
 TIMEOUT = 5.0
 # The file of an alert's state is overwritten in place, which needs no room on a full disk.
-STATE, STATE_SIZE = "alert", 64
+STATE_SIZE = 64
 
 
 def run_hook(option: str, script: str, run: Run, text: bytes, timeout: float, **more: str) -> bool:
@@ -50,13 +50,13 @@ class Alert:
     Its state is the last message that was delivered, and the last failure that it covers.
     """
 
-    def __init__(self, script: str, after: int, timeout: float, history: History) -> None:
+    def __init__(self, script: str, after: int, timeout: float, history: Recording) -> None:
         """Call it before the run, so that older failures raise no alert when --alert is new."""
         self._script, self._after, self._timeout, self._history = script, after, timeout, history
         self._state, self._covered, self._file = "recovered", "-", -1
         try:
             if history.directory:
-                self._file = directories.open_shared(f"{history.directory}/{STATE}", 0o600)
+                self._file = directories.open_shared(f"{history.directory}/{ALERT}", 0o600)
         except exits.Failure as failure:
             messages.say(str(failure))
         if not self._load() and (job := self._read_job()):
@@ -86,15 +86,17 @@ class Alert:
             if run_hook("--alert", self._script, subject, message, self._timeout, **variables):
                 self._save(state, failures[0] if failures else None)
 
-        is_new = len(failures) >= self._after and failures[0].id != self._covered
+        # If failures cannot be counted, waiting for several would be waiting for ever.
+        needed = self._after if self._history.is_stored and job else 1
+        is_new = len(failures) >= needed and failures[0].id != self._covered
         if self._state != "failing" and is_new:
             send("failing", failures[0])
         if self._state == "failing" and successes:
             send("recovered", successes[0])
 
-    def _read_job(self) -> Job | None:
+    def _read_job(self) -> StoredJob | None:
         try:
-            return Job(self._history.directory) if self._history.directory else None
+            return StoredJob(self._history.directory) if self._history.directory else None
         except OSError:
             return None  # The history has said why.
 
@@ -113,30 +115,44 @@ class Alert:
             return  # The message is then sent again, which is better than never.
 
 
+def _public_name(run: Run) -> str:
+    """The label, or else the program alone: its arguments may hold a password."""
+    return run.label or run.command[0]
+
+
 def _heading(state: str, run: Run, failures: int) -> bytes:
     count = f"{failures} failure{'s' * (failures != 1)}"
     status = "" if run.status is None else f" with status {run.status}"
     event = f"is failing: {run.outcome}{status}, {count} in a row"
     if state == "recovered":
         event = f"has recovered after {count}"
-    return messages.printable(f"{run.name()} on {os.uname().nodename} {event}").encode() + b"\n\n"
+    name = _public_name(run) + (f" in {run.directory}" if run.directory else "")
+    return messages.printable(f"{name} on {os.uname().nodename} {event}").encode() + b"\n\n"
 
 
 def log_to_syslog(run: Run) -> None:
     import syslog
 
-    # The arguments may hold secrets, and others read the log.
-    name = messages.printable(run.label or run.command[0])
+    name = messages.printable(_public_name(run))
     facts = f"status={run.status} attempts={run.attempts} seconds={run.seconds}"
     level = syslog.LOG_INFO if run.is_success or run.is_skip else syslog.LOG_ERR
     syslog.openlog("runlog", syslog.LOG_PID, syslog.LOG_USER)
     _attempt("write to syslog", lambda: syslog.syslog(level, f"{name}: {run.outcome} {facts}"))
 
 
-def write_metrics(directory: str, run: Run, history: str) -> None:
+def write_metrics(chosen: str, run: Run, history: Recording) -> None:
+    written: list[str] = []
     umask = os.umask(0o022)  # The collector runs as another user.
-    _attempt("write the metrics", lambda: _write_metrics(directory, run, history))
+    _attempt(
+        "write the metrics", lambda: written.append(_write_metrics(chosen, run, history.directory))
+    )
     os.umask(umask)
+    if written:
+        history.note_metrics(written[0])
+
+
+def metrics_name(label_key: str) -> str:
+    return f"runlog-{label_key[:16]}.prom"
 
 
 def _attempt(action: str, work: "Callable[[], None]") -> None:
@@ -147,10 +163,13 @@ def _attempt(action: str, work: "Callable[[], None]") -> None:
         messages.say(f"cannot {action}: {exits.explain(error)}")
 
 
-def _write_metrics(chosen: str, run: Run, history: str) -> None:
+def _write_metrics(chosen: str, run: Run, history: str) -> str:
+    """Returns the absolute path of the file."""
     from runutils.common.cli import prometheus
 
-    success = run if run.is_success else history and Job(history).last(lambda each: each.is_success)
+    success = (
+        run if run.is_success else history and StoredJob(history).last(lambda each: each.is_success)
+    )
     gauges = {
         "status": (run.status, "The exit status of the last run"),
         "failed": (int(not run.is_success), "1 if the last run was a failure"),
@@ -169,5 +188,6 @@ def _write_metrics(chosen: str, run: Run, history: str) -> None:
         for line in prometheus.family(f"runlog_last_{name}", f"{meaning}.", [(labels, value)])
     )
     directory = directories.make_directory(directories.typed_path(chosen), 0o755)
-    path = f"{directory}/runlog-{keys.of_label(run.label)[:16]}.prom"
+    path = os.path.abspath(f"{directory}/{metrics_name(keys.of_label(run.label))}")
     replacement.replace(path, text.encode(), 0o644)
+    return path

@@ -38,6 +38,47 @@ def to_line(fields: "dict[str, Any]") -> bytes:
     return f"{_to_json(fields)}\n".encode(errors="backslashreplace")
 
 
+class Identity:
+    """What makes runs one job: a label, or else a command and perhaps its working directory."""
+
+    def __init__(self, label: str, words: list[str]) -> None:
+        self.label = label
+        # With no label, these words are the job's name in a listing.
+        self.command = words if label else keys.with_absolute_programs(words)
+        # `old_key` is that of the words as typed, whose history the first such job inherits.
+        self.key, self.old_key = keys.of_job(label, words)
+        self.directory = None
+        if not (label or self.old_key or _names_its_place(words)):
+            self.directory = _typed_directory()
+        if self.directory:
+            self.old_key = self.key
+            self.key = keys.of_fields([*words, f"\0directory\0{self.directory}"])
+
+
+def _names_its_place(words: list[str]) -> bool:
+    """Whether a command is the same job in any directory, as `make backup` is not.
+
+    It is if it gives the path of a program of its own, as `nice /opt/backup daily` does, or if it
+    has paths and options only, as `rsync -a /from /to` has.
+    """
+    paths = [word for word in words if word.startswith("/")]
+    programs = [path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)]
+    if any(os.path.basename(os.path.dirname(path)) != "bin" for path in programs):
+        return True
+    return bool(paths) and all(word.startswith(("/", "-")) for word in words[1:])
+
+
+def _typed_directory() -> str | None:
+    """The working directory as the shell names it, so that a link to each new release is one."""
+    typed = os.environ.get("PWD", "")
+    try:
+        if os.path.isabs(typed) and os.path.exists(typed) and os.path.samefile(typed, "."):
+            return os.path.normpath(typed)
+        return os.getcwd()
+    except OSError:
+        return None  # It has been removed.
+
+
 class Run:
     """One run, with the fields that docs/formats.md lists. Unusable fields raise an exception."""
 
@@ -56,15 +97,23 @@ class Run:
         self.is_success = self.outcome in ("ok", "cached")
         self.is_skip = self.outcome == "skipped"
         self.is_failure = not (self.is_success or self.is_skip or self.outcome == "running")
+        self.is_done_elsewhere = fields.get("gate") == "sqlock"
+        self.directory: str | None = fields.get("directory")
+        self.alert_after = int(fields.get("alert_after", 1))
+
+    @property
+    def pid(self) -> int | None:
+        """That of its runlog."""
+        digits = self.id.partition("-")[2]
+        return int(digits) if digits.isdecimal() else None
 
     @classmethod
-    def begin(cls, label: str, command: list[str]) -> "Run":
+    def begin(cls, identity: Identity, alert_after: int) -> "Run":
         now = time.time()
         started = time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(now % 1 * 1000):03d}Z", time.gmtime(now))
-        fields = {
-            "label": label,
-            # With no label, these words are the job's name in a listing.
-            "command": command if label else keys.with_absolute_programs(command),
+        fields: dict[str, Any] = {
+            "label": identity.label,
+            "command": identity.command,
             "host": os.uname().nodename,
             "user": _user_name(),
             "started": started,
@@ -72,6 +121,10 @@ class Run:
             "outcome": "running",
             "id": f"{time.time_ns():019d}-{os.getpid()}",
         }
+        if identity.directory:
+            fields["directory"] = identity.directory
+        if alert_after > 1:
+            fields["alert_after"] = alert_after
         return cls(fields, now)
 
     @classmethod
@@ -87,7 +140,7 @@ class Run:
             return None
 
     def name(self) -> str:
-        """The job's name in listings and alerts."""
+        """The job's name in listings."""
         import shlex
 
         return self.label or shlex.join(self.command)
@@ -119,7 +172,7 @@ def _user_name() -> str:
         return str(os.geteuid())
 
 
-class Tail:
+class KeptOutput:
     """The last bytes of both streams, in the order in which they came."""
 
     def __init__(self) -> None:
@@ -146,7 +199,7 @@ class Tail:
 
 
 class _Tee(Sink):
-    def __init__(self, destination: int, tail: Tail) -> None:
+    def __init__(self, destination: int, tail: KeptOutput) -> None:
         super().__init__(destination)
         self._tail = tail
 

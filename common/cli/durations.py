@@ -71,3 +71,9 @@ def show(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h{minutes}m{rest}s" if hours else f"{minutes}m{rest}s"
+
+
+def show_age(seconds: float) -> str:
+    """As `show`, but from two days on in days and hours: `3d4h`."""
+    days, hours = divmod(int(seconds // 3600), 24)
+    return f"{days}d{hours}h" if days >= 2 else show(seconds)

@@ -131,7 +131,7 @@ class Child:
         messages.log(f"pid {self.pid} exited with status {self._status}")
         if self._killed_by and self._is_job:
             stack.report("killed")
-        if self._output and not self._output.check():
+        if self._output and not self._check(self._output):
             result.output = "partial"
         if not drained:
             result.output = "late"
@@ -141,6 +141,14 @@ class Child:
         result.told_to_end = self.told_to_end[0] if self.told_to_end else 0
         result.started = not self._launch.is_start_failure(self._status)
         return result
+
+    def _check(self, output: "Output") -> bool:
+        try:
+            return output.check()
+        except exits.Failure:
+            if self._is_job:
+                stack.report("failed")  # If the command died of PIPE, that was our fault's doing.
+            raise
 
     def _wait_for_end(self) -> None:
         self.wait()

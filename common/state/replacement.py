@@ -3,6 +3,7 @@
 import errno
 import os
 
+from runutils.common.state import directories
 from runutils.common.system import files
 
 
@@ -48,10 +49,15 @@ class Replacement:
             sync_directory(self.directory)
 
 
-def replace(path: str, data: bytes, mode: int) -> None:
-    """Put a file with that data at the path. It has exactly that mode, whatever our umask is."""
+def replace(path: str, data: bytes, mode: int, *, for_owner: bool = False) -> None:
+    """Put a file with that data at the path. It has exactly that mode, whatever our umask is.
+
+    With `for_owner`, what root puts in a user's directory becomes that user's.
+    """
     with Replacement(path, mode) as new:
         os.fchmod(new.descriptor, mode)
+        if for_owner:
+            directories.share(new.descriptor, path, mode)
         with open(new.descriptor, "wb", closefd=False) as file:
             file.write(data)
         new.commit()

@@ -48,9 +48,9 @@ def test_each_job_is_judged_by_its_own_deadline():
     write_history("late", (11.1, "ok"), (1, "skipped once"), every="10h")
     write_history("by hand", (900, "failed"), (800, "ok"))
     write_history("by hand, failed", (2, "ok"), (1, "failed"), (0, "skipped once"))
-    assert overdue() == ["by hand, failed", "late", "minutely"]
+    assert overdue() == ["by hand, failed", "late", "minutely", "weekly"]
     assert overdue("25h") == ["by hand", "weekly"]
-    assert overdue("-l", "late", "-l", "typo", "-l", "weekly") == ["late", "typo"]
+    assert overdue("-l", "late", "-l", "typo", "-l", "weekly") == ["late", "typo", "weekly"]
 
 
 def test_a_deadline_stays_until_it_is_changed():
@@ -139,7 +139,7 @@ def test_damage_is_named_and_passed_over(damage, history):
     for mode in "--check", "--list", "--show":
         result = run("runlog", mode)
         unreadable, damaged = result.stderr.splitlines()
-        assert (result.returncode, "0" * 64 in unreadable) == (0, True)
+        assert (result.returncode, "0" * 64 in unreadable) == (int(mode == "--check"), True)
         assert damaged == f"runlog: line 2 is damaged: '{path}'"
 
 
