@@ -1,9 +1,9 @@
 """Reading the user's crontab for the lines that always start a labelled runlog.
 
 Only `cd DIR &&`, assignments, env, nice, ionice and timeout may stand before runlog. Anything else
-there, such as `[ -e flag ] &&` or a gate, may be meant not to start it. What we cannot understand is
-passed over: a job that goes unwatched is as it was before, but a false alarm teaches people to
-ignore the check.
+there, such as `[ -e flag ] &&` or a gate, may be meant not to start it. What we cannot understand
+is passed over: that job is watched no less than without a crontab, while a false alarm would teach
+people to ignore the check.
 """
 
 import os

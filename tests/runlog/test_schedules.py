@@ -154,14 +154,14 @@ def test_a_skip_is_a_start_and_a_deadline_replaces_the_schedule():
 
 def test_the_systems_zone_counts_and_not_the_callers():
     crontab_is("0 3 * * * runlog -l job true")
-    where = {"zone": "Asia/Tokyo", "env": {"TZ": "UTC"}}
+    where = {"zone": "Asia/Tokyo", "env": {"TZ": "UTC0"}}
     times = "2027-01-01 12:00", "2027-01-01 17:59", "2027-01-01 18:02"
     assert [reported(moment, **where) for moment in times] == [[], [], ["job"]]
 
 
 def test_daylight_saving_time_is_as_in_debians_cron():
     crontab_is("30 2 * * * runlog -l job true")
-    where = {"zone": "Europe/Berlin", "env": {"TZ": "UTC"}}
+    where = {"zone": "Europe/Berlin", "env": {"TZ": "UTC0"}}
     # 02:30 does not come on this night, so the job is due at 03:00, which is 01:00 UTC.
     times = "2027-03-27 12:00", "2027-03-28 00:59", "2027-03-28 01:02"
     assert [reported(moment, **where) for moment in times] == [[], [], ["job"]]
