@@ -7,11 +7,13 @@ import socket
 import socketserver
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 from select import select
 
 import pytest
 
+from runutils.lq import history
 from tests.support.helpers import await_file, finish, outcome, run, touch, wait_until
 from tests.support.lq_queues import contents, expire, waiter
 from tests.support.lq_redis import RedisServer
@@ -228,6 +230,11 @@ def test_the_samples_of_format_3_open(spawn, store):
     else:
         shutil.copy(DATA / "lq-redis-format-3.rdb", "dump.rdb")
         server = Server(spawn, "--store", RedisServer(spawn).url)
+    with closing(server.client()) as client:
+        client.send_request("GET", "/")
+        revisions = history.parse(client.getresponse().headers["LQ-History"])
+    assert [each.number for each in revisions] == [4, 3, 1]
+    assert revisions[0].era == revisions[1].era != revisions[2].era
     assert [(each["line"], each["host"]) for each in listed(server, "q.running")] == [("held", "m")]
     ask(server, "/q/settle?to=done&holder=token", b"lapsed\nagain\nspent")
     done = [b"lapsed", b"again", b"spent"]
