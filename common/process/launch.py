@@ -65,6 +65,15 @@ def _become_tool(name: str, path: str, words: list[str]) -> "NoReturn":
     sys.exit(sys.modules[suite.COMMANDS[name]].main())
 
 
+class Program:
+    """The file that a name stands for, and which of our tools it is, if any. Or CannotStart."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.path = programs.find(name)
+        self.tool = programs.tool_at(self.path)
+
+
 class Command:
     """What to run. It leads a new process group, unless `foreground` leaves it in ours.
 
@@ -72,6 +81,7 @@ class Command:
     `session` gives it a session of its own. With `spawn_env`, a copy of our environment that was
     encoded once, it starts by posix_spawn, in half the time. The price is that it outlives us if we
     are KILLed during that call, and that glibc leaves it signals 32 and 33 ignored.
+    `program` saves the search for its first word.
     """
 
     def __init__(
@@ -83,6 +93,7 @@ class Command:
         variables: dict[str, str] | None = None,
         spawn_env: dict[bytes, bytes] | None = None,
         session: bool = False,
+        program: Program | None = None,
     ) -> None:
         self.words = words
         self.foreground = foreground
@@ -90,6 +101,7 @@ class Command:
         self.is_job = is_job
         self.spawn_env = spawn_env
         self.session = session
+        self.program = program
 
     @classmethod
     def given(cls, arguments: "Arguments") -> "Command":
@@ -128,12 +140,12 @@ class Launch:
 
     def __init__(self, command: Command, switch: DeadMansSwitch | None = None) -> None:
         self._command = command
-        self._path = programs.find(command.words[0])
+        program = command.program or Program(command.words[0])
+        self._path, self._tool = program.path, program.tool
         self._switch = switch or DeadMansSwitch()
         self._errors: tuple[int, ...] = ()
         # The descriptors of the notes on the command's pipes; see `stack`.
         self.notes: list[int] = []
-        self._tool = programs.tool_at(self._path)
         self._may_be_wrapper = bool(self._tool) or stack.may_be_wrapper(command.words)
         self._fuses = bool(self._tool) and _prepare_to_fuse(self._tool, self._path, command.words)
 

@@ -210,11 +210,13 @@ class StandIn:
         """`writer` is the command's end. Without a `kind`, it is of our own stream's kind."""
         kind = kind_of(stream) if kind is None else kind
         status = os.fstat(writer)
-        text = f"{_NOTE} {stream} {kind} {status.st_dev} {status.st_ino}\n"
-        self.note = descriptors.open_in_memory(_NOTE, text.encode()) if has_note else None
+        self.note = None
+        if has_note:
+            text = f"{_NOTE} {stream} {kind} {status.st_dev} {status.st_ino}\n"
+            self.note = descriptors.open_in_memory(_NOTE, text.encode())
         if self.note is not None:
             self.note = _keep(self.note, _first_descriptor() + 1)
-        _mark(writer, stream, kind)
+        _mark(writer, status, stream, kind)
         # Where to see the mode and mtime of the command's end. The ends of a pipe share them.
         self._inode = our_end if stat.S_ISFIFO(status.st_mode) else os.ttyname(writer)
 
@@ -239,10 +241,10 @@ class StandIn:
             self.note = None
 
 
-def _mark(writer: int, stream: int, kind: int) -> None:
+def _mark(writer: int, status: os.stat_result, stream: int, kind: int) -> None:
     """Put the kind in the pipe's mode, and open the pipe to the same users as our own stream."""
     own = os.fstat(stream)
-    if stat.S_ISFIFO(os.fstat(writer).st_mode):
+    if stat.S_ISFIFO(status.st_mode):
         # Only a process that has it can name a pipe. Writing also lets it show progress.
         access = 0o622 | own.st_mode & 0o044
     elif _is_marked(stream):
@@ -251,7 +253,8 @@ def _mark(writer: int, stream: int, kind: int) -> None:
         access = 0o600 | own.st_mode & 0o022
     try:
         os.fchmod(writer, access | _OURS | kind)
-        os.fchown(writer, own.st_uid if os.geteuid() == 0 else -1, own.st_gid)
+        if (status.st_uid, status.st_gid) != (own.st_uid, own.st_gid):
+            os.fchown(writer, own.st_uid if os.geteuid() == 0 else -1, own.st_gid)
     except OSError:
         return  # We are not in that group, or this system's pipes have no mode.
 

@@ -25,7 +25,9 @@ class LazyCapture(Capture):
     def __init__(self, stdout: Sink | None, stderr: Sink | None = None, pty: bool = False) -> None:
         super().__init__(stdout, stderr, pty)
         self._is_lazy = not pty
-        self._idle: list[Pump] = []
+        # The pumps that have no thread, by their sources, which the poller watches.
+        self._idle: dict[int, Pump] = {}
+        self._poller = select.poll()
 
     def _open_ends(self, sink: Sink) -> tuple[int, int]:
         source, writer = super()._open_ends(sink)
@@ -40,20 +42,25 @@ class LazyCapture(Capture):
 
     def _start_pump(self, pump: Pump) -> None:
         if self._is_lazy:
-            self._idle.append(pump)
+            self._idle[pump.source] = pump
+            self._poller.register(pump.source, select.POLLIN)
         else:
             super()._start_pump(pump)
 
     def _wake_pumps(self, *_signal: object) -> None:
-        for pump in self._idle[:]:
-            events = pipes.poll(pump.source, select.POLLIN)
+        for source, events in self._poller.poll(0) if self._idle else ():
+            pump = self._idle[source]
             while events & select.POLLIN and pump.sink.holds and pump.moved < pipes.BLOCK:
-                events = pipes.poll(pump.source, select.POLLIN) if pump.take() else select.POLLHUP
+                events = pipes.poll(source, select.POLLIN) if pump.take() else select.POLLHUP
             if events == select.POLLHUP:
-                self._idle.remove(pump)
-                os.close(pump.source)
-            elif events or self._stop_writer < 0:
+                self._unwatch(source)
+                os.close(source)
+            elif events:
                 self._start_late(pump)
+
+    def _unwatch(self, source: int) -> None:
+        del self._idle[source]
+        self._poller.unregister(source)
 
     def _start_late(self, pump: Pump) -> None:
         is_running = self._stop_writer >= 0
@@ -64,15 +71,17 @@ class LazyCapture(Capture):
             descriptors.signal_on_io(pump.source, signal.SIGCHLD, os.getpid())
             pump.take_waiting()
         else:
-            self._idle.remove(pump)
+            self._unwatch(pump.source)
 
     def stop(self) -> bool:
-        is_running = self._stop_writer >= 0
-        super().stop()
-        if is_running and self._is_lazy:
-            loop.remove_listener(self._wake_pumps)
-            self._wake_pumps()
+        if self._stop_writer >= 0:
+            super().stop()
+            if self._is_lazy:
+                loop.remove_listener(self._wake_pumps)
+                self._wake_pumps()
+                for pump in list(self._idle.values()):
+                    self._start_late(pump)
         return self._is_drained()
 
     def _sources(self) -> list[int]:
-        return [pump.source for pump in self._idle] + super()._sources()
+        return [*self._idle, *super()._sources()]

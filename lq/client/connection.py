@@ -9,9 +9,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from http.client import HTTPConnection, HTTPException, HTTPMessage, HTTPSConnection, IncompleteRead
-from typing import NamedTuple, TypeVar
-from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
+from functools import lru_cache
+from http.client import HTTPConnection, HTTPException, HTTPSConnection, IncompleteRead
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, quote_plus, unquote_to_bytes, urlsplit
 
 from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Arguments
@@ -45,7 +46,8 @@ class Busy(Unreachable):
 
 class Reply(NamedTuple):
     body: bytes
-    headers: HTTPMessage
+    # Their names are in lower case.
+    headers: dict[str, str]
 
     @property
     def lines(self) -> list[bytes]:
@@ -121,6 +123,34 @@ def unfinished(counts: Counts) -> int:
     return counts["waiting"] + counts["delayed"] + counts["running"]
 
 
+@lru_cache(maxsize=64)
+def _path(*segments: bytes) -> str:
+    return "/".join(quote(segment, "") for segment in segments)
+
+
+@lru_cache(maxsize=64, typed=True)
+def _parameter(name: str, value: object) -> str:
+    """Most of a worker's are the same for each line."""
+    return f"{name}={quote_plus(value if isinstance(value, bytes) else str(value))}"
+
+
+class _Connection(HTTPConnection):
+    """Sends a request in one piece. Given head and body apart, the server would wake for each."""
+
+    def ask(self, method: str, target: str, body: bytes | None, headers: dict[str, bytes]) -> None:
+        self._pieces: list[bytes] = []
+        self.request(method, target, body, headers)
+        request, self._pieces = b"".join(self._pieces), []
+        super().send(request)
+
+    def send(self, data: Any) -> None:
+        self._pieces.append(data)
+
+
+class _SecureConnection(_Connection, HTTPSConnection):
+    pass
+
+
 class Server:
     """A server's address, and a pool of open connections to it. Any thread may use it."""
 
@@ -142,7 +172,7 @@ class Server:
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         token = unquote_to_bytes(os.fsencode(parts.password or "")) or token
         self._headers = {"Authorization": b"Bearer " + token} if token else {}
-        self._idle: list[HTTPConnection] = []
+        self._idle: list[_Connection] = []
         self._stores_seen: set[str] = set()
         self._setbacks: Setbacks | None = None
         self._saying = threading.Lock()
@@ -194,15 +224,16 @@ class Server:
         on_sent: Callable[[socket.socket], None] | None = None,
     ) -> Reply:
         """Send a request, and raise Unreachable or Failure unless the reply is 200."""
-        target = f"{self.path}/{'/'.join(quote(segment, '') for segment in path)}"
-        target += f"?{urlencode(query)}" if query else ""
+        target = f"{self.path}/{_path(*path)}"
+        if query:
+            target += "?" + "&".join(map(_parameter, query, query.values()))
         # The server strips a leading BOM and one CR from each line. Start with a blank line and end
         # each with CRLF, so that a line's own BOM or CR survives.
         body = None if lines is None else b"\r\n".join([b"", *lines, b""])
         seen = self._setbacks.witness.seen() if self._setbacks else []
         connection = self._connection(timeout)
         try:
-            connection.request(method, target, body, self._headers)
+            connection.ask(method, target, body, self._headers)
             if on_sent:
                 on_sent(connection.sock)
             response = connection.getresponse()
@@ -211,17 +242,20 @@ class Server:
             connection.close()
             raise self._explain(error) from None
         self._idle.append(connection)
+        headers = {name.lower(): value for name, value in response.headers.raw_items()}
+        content_type = headers.get("content-type", "text/plain").partition(";")[0].strip().lower()
         # Anything else is the page of a proxy or of another server.
-        is_lq = response.headers.get_content_type() in ("text/plain", "application/json")
+        is_lq = content_type in ("text/plain", "application/json")
         if response.status == 200:
             if not is_lq:
                 raise exits.Failure(f"{self.address} does not answer as lq does")
-            self._stores_seen.update(response.headers.get_all("LQ-Store", []))
+            if "lq-store" in headers:
+                self._stores_seen.add(headers["lq-store"])
             if self._setbacks:
-                is_setback = self._setbacks.is_shown_by(response.headers, seen)
+                is_setback = self._setbacks.is_shown_by(headers, seen)
                 # A list of queues that lacks its history, as a proxy may send it, settles nothing.
                 self._judge(is_setback if path else bool(is_setback))
-            return Reply(text, response.headers)
+            return Reply(text, headers)
         explanation = os.fsdecode(text[:_LONGEST_EXPLANATION]).strip() if is_lq else ""
         cause = f"{response.status} {explanation or response.reason}"
         if response.status in (429, 503):
@@ -241,15 +275,16 @@ class Server:
         cause = getattr(error, "strerror", "") or str(error)
         return Unreachable(f"cannot reach {self.address}: {cause}")
 
-    def _connection(self, timeout: float) -> HTTPConnection:
+    def _connection(self, timeout: float) -> _Connection:
         try:
             connection = self._idle.pop()
         except IndexError:
             if self._tls:
-                return HTTPSConnection(self._host, self._port, timeout=timeout, context=self._tls)
-            return HTTPConnection(self._host, self._port, timeout)
+                return _SecureConnection(self._host, self._port, timeout=timeout, context=self._tls)
+            return _Connection(self._host, self._port, timeout)
         if connection.sock:
-            connection.sock.settimeout(timeout)
+            if timeout != connection.timeout:
+                connection.sock.settimeout(timeout)
             if pipes.poll(connection.sock.fileno(), select.POLLIN):
                 connection.close()  # The server has closed it, so have it connect again.
         connection.timeout = timeout

@@ -31,8 +31,9 @@ FIRST_CONTACT_TIMEOUT = 5.0
 GIVE_BACK_TIMEOUT = 5.0
 LONGEST_RETRY_PAUSE = 1.0
 IDLE_WAIT = 50.0
-# The server does not announce that the last line is settled, so --drain polls this often.
-DRAIN_WAIT = 0.25
+# The server does not announce that the last line is settled, so --drain polls. Each wait is twice
+# the one before, within these bounds, so that a brief last command is not followed by a long one.
+SHORTEST_DRAIN_WAIT, DRAIN_WAIT = 0.01, 0.25
 MOST_SETTLING_AT_ONCE = 16
 MOST_LEASED_AT_ONCE = 1000
 
@@ -107,7 +108,12 @@ class Leases:
         return self._fetcher in self._tasks
 
     def settle(self, lease: Lease, outcome: Outcome) -> None:
-        """Report the outcome in the background, and take the next line in the same request."""
+        """Report the outcome in the background, and take the next line in the same request.
+
+        Any thread may call it. Only the first outcome for a lease counts.
+        """
+        if not lease.is_renewed:
+            return
         lease.is_renewed = False
         self._outcomes.put((lease, outcome))
         if self._settlers < min(self._settings.jobs, MOST_SETTLING_AT_ONCE):
@@ -153,11 +159,11 @@ class Leases:
             raise
 
     def _accept(self, reply: Reply) -> list[Lease]:
-        holder, lines = reply.headers.get("LQ-Holder", ""), reply.lines
-        attempts = reply.headers.get("LQ-Attempts", "0," * len(lines)).split(",")
+        holder, lines = reply.headers.get("lq-holder", ""), reply.lines
+        attempts = reply.headers.get("lq-attempts", "0," * len(lines)).split(",")
         leases = [Lease(line, holder, int(attempts[at]) + 1) for at, line in enumerate(lines)]
         new = leases
-        if lapsed := reply.headers.get("LQ-Lapsed"):
+        if lapsed := reply.headers.get("lq-lapsed"):
             pairs = zip(leases, lapsed.split(","), strict=True)
             new = [lease for lease, former in pairs if not self._carry_on(lease, former)]
         self._held.extend(new)
@@ -220,8 +226,12 @@ class Leases:
         leases = self._accept(reply)
         self._has_leased = self._has_leased or bool(leases)
         loop.wake()
-        # After getting lines, ask again without waiting, to learn at once if the queue is empty.
-        self._wait = 0 if leases else DRAIN_WAIT if self._settings.drain else IDLE_WAIT
+        if leases:
+            self._wait = 0  # To learn at once if the queue is empty.
+        elif self._settings.drain:
+            self._wait = min(max(2 * self._wait, SHORTEST_DRAIN_WAIT), DRAIN_WAIT)
+        else:
+            self._wait = IDLE_WAIT
         if self._settings.drain and not self._held:
             counts = counts_of(self._name, self._server.sizes())
             if not unfinished(counts):
@@ -253,7 +263,7 @@ class Leases:
         # The next line takes this one's place, so a second request must not ask for another.
         lease.has_successor = lease.has_successor or bool(reply.lines)
         self._accept(reply)
-        if reply.headers.get("LQ-Settled") != "1":
+        if reply.headers.get("lq-settled") != "1":
             loop.wake()
             if not self._lost({lease: holder}):
                 self._settle(lease, outcome)
@@ -300,7 +310,7 @@ class Leases:
         query = self._terms | ({"dead": failed} if self._settings.tries else {})
         request = partial(self._server.request, lines=[lease.line])
         if (reply := request("POST", [self._name, b"to", running], query)).body:
-            lease.holder, lease.is_lost = reply.headers["LQ-Holder"], False
+            lease.holder, lease.is_lost = reply.headers["lq-holder"], False
         elif any(request("GET", [queue]).body for queue in (running, done, failed)):
             # In a store that has gone back in time, that holder may be one of the past.
             lease.is_taken = lease.is_renewed and not self._server.has_gone_back

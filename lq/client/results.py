@@ -10,6 +10,7 @@ An attempt whose line will run again is no part of the result, so its block goes
 
 import time
 from collections import deque
+from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from runutils.common.cli import exits
@@ -18,7 +19,7 @@ from runutils.common.streams import notices, output
 from runutils.common.streams.spool import NOTICE_AFTER, Spool
 from runutils.common.streams.status import Status
 
-# How often the writer looks whether a block has been held for long.
+# How often the writer looks whether a block has been held for long, or is not taken by the worker.
 _LOOK_INTERVAL = 1.0
 
 
@@ -27,8 +28,9 @@ class Block(Spool):
 
     holds = True
 
-    def __init__(self) -> None:
+    def __init__(self, kind: int) -> None:
         super().__init__(destination=1)
+        self.kind = kind
         self.held_since: float | None = None
         self.is_binary = False
         # Why it could not be written, if so.
@@ -48,7 +50,7 @@ class Writer:
         self.written: deque[Block] = deque()
         self._status = status
         self._filling: set[Block] = set()
-        self._waiting: SimpleQueue[Block] = SimpleQueue()
+        self._waiting: SimpleQueue[tuple[Block, Callable[[], None]]] = SimpleQueue()
         self._lock = output.Lock(1)  # Several workers may share one file.
         self._needs_notice = True
         self.task = loop.Task(self._write_for_ever)
@@ -57,24 +59,29 @@ class Writer:
         """Its command has started."""
         self._filling.add(block)
 
-    def send(self, block: Block, is_final: bool) -> bool:
-        """Its command has ended. Returns whether there is anything to wait for."""
+    def send(self, block: Block, is_final: bool, settle: Callable[[], None]) -> bool:
+        """Its command has ended. If it has output, return True, and `settle` once that is out."""
         self._filling.discard(block)
         block.destination = 1 if is_final else 2
         if has_output := bool(block.size):
-            self._waiting.put(block)
+            self._waiting.put((block, settle))
         return has_output
 
     def _write_for_ever(self) -> None:
         while True:
+            timeout = _LOOK_INTERVAL if self._needs_notice or self.written else None
             try:
-                block = self._waiting.get(timeout=_LOOK_INTERVAL if self._needs_notice else None)
+                block, settle = self._waiting.get(timeout=timeout)
             except Empty:
-                pass
+                if self.written:
+                    loop.wake()
             else:
                 self._write(block)
                 self.written.append(block)
-                loop.wake()
+                if block.error:
+                    loop.wake()
+                else:
+                    settle()  # The server's reply wakes the worker.
             if self._needs_notice:
                 self._tell_of_holding()
 

@@ -5,15 +5,16 @@ import os
 import shlex
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
 from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Arguments
 from runutils.common.jobs.template import Refused
-from runutils.common.process import loop, programs
+from runutils.common.process import loop, programs, stack
 from runutils.common.process.child import Child
-from runutils.common.process.launch import Command
+from runutils.common.process.launch import Command, Program
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture, Sink
 from runutils.common.streams.lazy import LazyCapture
@@ -36,6 +37,8 @@ SAME_SIGNAL = 0.05
 ERROR_BYTES = 1025
 _LAST_COUNTS_TIMEOUT = 1.0
 _FULL_PAUSE = 1.0
+# For this long, one search of PATH serves the commands that follow.
+_SEARCH_LASTS = 0.1
 
 
 def run_work(arguments: Arguments) -> int:
@@ -44,6 +47,8 @@ def run_work(arguments: Arguments) -> int:
 
 class Tail(Sink):
     """Passes a command's stderr on, and keeps the end of it."""
+
+    kind = stack.LOG
 
     def __init__(self, display: Sink | None) -> None:
         super().__init__(2)
@@ -70,6 +75,11 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._environment = dict(os.environb)
+        self._program: Program | None = None
+        self._search_again_at = 0.0
+        self._on_terminal = os.isatty(2)
+        self._variables = NO_PAGERS if self._on_terminal and os.isatty(1) else {}
+        self._stdout_kind = stack.kind_of(1)
         self._running: list[Run] = []
         self._failed = self._failed_in_a_row = 0
         self._is_halted = self._runs_are_brief = False
@@ -172,15 +182,16 @@ class Worker:
     def _start(self, lease: Lease) -> None:
         busy = {run.slot for run in self._running}
         slot = next(slot for slot in count(1) if slot not in busy)
+        words = self._settings.command_for(lease.line)
         command = Command(
-            self._settings.command_for(lease.line),
-            variables={"LQ_SLOT": str(slot), "LQ_ATTEMPT": str(lease.attempt)},
+            words,
+            variables={"LQ_SLOT": str(slot), "LQ_ATTEMPT": str(lease.attempt), **self._variables},
             spawn_env=self._environment if self._runs_are_brief else None,
+            program=self._find(words[0]),
         )
-        if (on_terminal := os.isatty(2)) and os.isatty(1):
-            command.variables |= NO_PAGERS
-        block, stderr = Block() if self._writer else None, Tail(self._sink_for(2))
-        capture = LazyCapture(block or self._sink_for(1), stderr, pty=on_terminal)
+        block = Block(self._stdout_kind) if self._writer else None
+        stderr = Tail(self._sink_for(2))
+        capture = LazyCapture(block or self._sink_for(1), stderr, pty=self._on_terminal)
         started = time.monotonic()
         child = Child(command, capture, stdin=self._devnull)
         if self._settings.grace:
@@ -188,6 +199,14 @@ class Worker:
         self._running.append(Run(child, lease, slot, started, capture, stderr, block))
         if self._writer and block:
             self._writer.watch(block)
+
+    def _find(self, name: str) -> Program:
+        last, now = self._program, time.monotonic()
+        is_recent = now < self._search_again_at
+        if last and last.name == name and is_recent and os.access(last.path, os.X_OK):
+            return last
+        self._program, self._search_again_at = Program(name), now + _SEARCH_LASTS
+        return self._program
 
     def _end_taken(self) -> None:
         for run in self._running:
@@ -213,10 +232,11 @@ class Worker:
 
     def _conclude(self, run: Run, outcome: Outcome) -> None:
         """Settle the run's line, but not before its output is written."""
-        if self._writer and run.block and self._writer.send(run.block, outcome.to != "waiting"):
+        settle, is_final = partial(self._leases.settle, run.lease, outcome), outcome.to != "waiting"
+        if self._writer and run.block and self._writer.send(run.block, is_final, settle):
             self._unwritten[run.block] = run, outcome
         else:
-            self._leases.settle(run.lease, outcome)
+            settle()
             run.capture.relay()
 
     def _settle_written(self) -> None:
@@ -226,11 +246,9 @@ class Worker:
             run, outcome = self._unwritten.pop(block)
             if block.error:
                 self._leases.stop_fetching()
-            is_lost = block.error and block.destination == 1
-            self._leases.settle(run.lease, Outcome() if is_lost else outcome)
-            if isinstance(block.error, exits.Failure):
-                raise block.error
-            if block.error:
+                self._leases.settle(run.lease, Outcome() if block.destination == 1 else outcome)
+                if isinstance(block.error, exits.Failure):
+                    raise block.error
                 self._stop(self._stop_signal or signal.SIGPIPE)
             run.capture.relay()
         if self._writer:

@@ -4,8 +4,9 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Collection
+from functools import lru_cache
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_plus
 
 from runutils.common.cli import durations, messages
 from runutils.common.cli.options import whole_number
@@ -87,11 +88,26 @@ _CONVERTERS: dict[str, Callable[[str], object]] = {
 }
 
 
+# Most of a worker's parameters are the same for each line.
+@lru_cache(maxsize=64)
+def _decoded(parameter: bytes) -> tuple[str, str]:
+    name, _, value = os.fsdecode(parameter).partition("=")
+    errors = "surrogateescape"
+    return unquote_plus(name, errors=errors), unquote_plus(value, errors=errors)
+
+
+@lru_cache(maxsize=64)
+def _converted(name: str, value: str) -> object:
+    try:
+        return _CONVERTERS[name](value)
+    except ValueError as error:
+        raise HttpError(400, f"invalid {name}: '{value}' ({error})") from None
+
+
 def parse(text: bytes, accepted: Collection[str], is_strict: bool, deletes: bool) -> Query:
     """Return the values of the accepted parameters. Unless strict, foreign ones are ignored."""
     query: Query = {}
-    pairs = parse_qsl(os.fsdecode(text), keep_blank_values=True, errors="surrogateescape")
-    for name, value in pairs:
+    for name, value in map(_decoded, filter(None, text.split(b"&"))):
         if name in query:
             raise HttpError(400, f"{name} is given twice")
         if name in accepted:
@@ -102,9 +118,4 @@ def parse(text: bytes, accepted: Collection[str], is_strict: bool, deletes: bool
             raise HttpError(400, f"{name} does not apply to this request")
         elif close := difflib.get_close_matches(name.lower(), _SPELL_CHECKED, cutoff=0.7):
             raise HttpError(400, f"unknown parameter: {name} (did you mean {close[0]}?)")
-    for name, value in query.items():
-        try:
-            query[name] = _CONVERTERS[name](value)
-        except ValueError as error:
-            raise HttpError(400, f"invalid {name}: '{value}' ({error})") from None
-    return query
+    return {name: _converted(name, value) for name, value in query.items()}
