@@ -28,7 +28,7 @@ fmt:
     ruff check --fix-only
     ruff format
 
-# Copy the help texts into docs/, and write the man pages from both
+# Write the man pages from the help texts and docs/
 docs:
     python -m manual
 

@@ -1,1 +1,1 @@
-"""Generates the help blocks in docs/ and the man pages. Run by `just docs`; not installed."""
+"""Generates the man pages. Run by `just docs`; not installed."""

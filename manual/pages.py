@@ -1,6 +1,7 @@
-"""Translates the Markdown in docs/ to man pages, and refreshes the help blocks in it."""
+"""Makes the man pages. Each has a program's help, and then its page of docs/."""
 
 import re
+import sys
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -8,28 +9,17 @@ from markdown_it.tree import SyntaxTreeNode as Node
 
 from manual import helptext, roff
 from runutils.common import suite
+from runutils.common.cli.options import Tool
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMANDS = [each for program in suite.installed() for each in (program, *program.subcommands)]
 PROGRAMS = [command.name for command in COMMANDS if " " not in command.name]
-OVERVIEW_SOURCES = ("conventions", "child", "lists")
+# The page of docs/ that describes each program. One that shares a page has a section of it.
+PAGE_OF = {program: program for program in PROGRAMS} | {"nqtail": "nq", "nqterm": "nq"}
+OVERVIEW_SOURCES = ("conventions", "lists")
 OVERVIEW = roff.bold("runutils") + "(7)"
-HELP_MARKER = "<!-- `just docs` copies this block from the help text. -->"
-HELPS = {command.name: command.help() for command in COMMANDS}
-_NAMES = "|".join(sorted(HELPS, reverse=True))  # A subcommand goes before its program.
-HELP_BLOCK = re.compile(rf"(?s)({HELP_MARKER}\n```text\n)Usage: ({_NAMES})\b.*?```")
-
-
-def _read(name: str) -> str:
-    """A page of docs/, with its help blocks brought up to date."""
-    page = (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
-    return HELP_BLOCK.sub(lambda block: f"{block[1]}{HELPS[block[2]]}```", page)
-
-
-def _program_of(name: str) -> str:
-    """The program whose help, or whose subcommand's, that page of docs/ shows, if any."""
-    block = (ROOT / f"docs/{name}.md").exists() and HELP_BLOCK.search(_read(name))
-    return block[2].split()[0] if block else ""
+# The sections of a help that end a man page.
+_CLOSING = ("Environment", "Examples", "Exit status")
 
 
 def _reference(program: str) -> str:
@@ -41,18 +31,18 @@ def _link(label: str, target: str) -> str:
         return f"{label} <{roff.escape(target)}>"
     path, _, anchor = target.partition("#")
     name, heading = path.removesuffix(".md"), anchor.replace("-", " ").upper()
-    if not (_program_of(name) or name in OVERVIEW_SOURCES):
+    if not (name in PROGRAMS or name in OVERVIEW_SOURCES):
         place = f"{roff.italic(f'docs/{path}')} in the source" if name else f"see {heading}"
         return f"{label} ({place})"
-    page = OVERVIEW if name in OVERVIEW_SOURCES else _reference(_program_of(name))
+    page = OVERVIEW if name in OVERVIEW_SOURCES else _reference(name)
     if heading:
         return f"{label} (see {heading} in {page})"
     return page if label == name else f"{label} (see {page})"
 
 
 def _source(node: Node) -> str:
-    """The Markdown text of a heading, paragraph or table cell, on one line."""
-    return " ".join(node.children[0].content.split())
+    """The plain text of a heading or a table's heading, on one line."""
+    return " ".join(node.children[0].content.replace("`", "").split())
 
 
 def _inline(node: Node) -> str:
@@ -87,37 +77,29 @@ def _table(table: Node) -> str:
     return text
 
 
-def _split_help(nodes: list[Node]) -> tuple[str, dict[str, str]]:
-    """The roff before a help block, and the help's sections. What follows joins its description."""
+def _section(nodes: list[Node]) -> str:
     text = ""
-    for at, node in enumerate(nodes):
-        if node.content.strip() == HELP_MARKER:
-            sections = helptext.to_roff(nodes[at + 1].content)
-            sections["Description"] += _section(nodes[at + 2 :])
-            return text, sections
+    for node in nodes:
         if node.type == "fence":
             text += roff.example(node.content)
         elif node.type == "table":
             text += _table(node)
+        elif node.tag == "h3":
+            text += roff.headed(".SS", _source(node), "")
         elif node.type in ("bullet_list", "ordered_list"):
             for item in node.children:
                 marker = f"{item.info}." if item.info else r"\(bu"
                 text += f".IP {marker} 3\n" + roff.filled(" ".join(map(_inline, item.children)))
         else:
             text += roff.paragraph(_inline(node))
-    return text, {}
-
-
-def _section(nodes: list[Node]) -> str:
-    """Translate a section. The parts of a subcommand's help in it become subsections."""
-    text, parts = _split_help(nodes)
-    return text + "".join(roff.headed(".SS", title, body) for title, body in parts.items())
+    return re.sub(r"(?m)^(\.SS .*\n)\.PP\n", r"\1", text)  # A heading starts a paragraph itself.
 
 
 def _outline(name: str) -> list[tuple[str, list[Node]]]:
     """The page's title and each `##` heading, with the blocks under it."""
     sections: list[tuple[str, list[Node]]] = []
-    for node in Node(MarkdownIt().enable("table").parse(_read(name))).children:
+    page = (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
+    for node in Node(MarkdownIt().enable("table").parse(page)).children:
         if node.tag in ("h1", "h2"):
             sections.append((_source(node), []))
         else:
@@ -125,18 +107,36 @@ def _outline(name: str) -> list[tuple[str, list[Node]]]:
     return sections
 
 
-def _program_page(program: str, further: list[str]) -> str:
-    (_, introduction), *parts = (part for name in (program, *further) for part in _outline(name))
-    _, sections = _split_help(introduction)
-    last = {title: sections.pop(title) for title in ("Environment", "Examples", "Exit status")}
-    for title, nodes in parts:
-        group = last if title in last else sections
-        group[title] = group.get(title, "") + _section(nodes)
-    text = "".join((sections | last).values())
-    related = [each for each in sorted(PROGRAMS) if each != program and _reference(each) in text]
-    last["See also"] = roff.filled(", ".join([*map(_reference, related), OVERVIEW]))
-    summary = _source(introduction[0]).removesuffix(".")
-    return roff.page(program, 1, summary[0].lower() + summary[1:], sections | last)
+def _from_docs(program: str) -> dict[str, str]:
+    """The sections that a program's man page takes from docs/."""
+    (_, opening), *parts = _outline(PAGE_OF[program])
+    if PAGE_OF[program] != program:
+        parts = [(title, nodes) for title, nodes in parts if program in title]
+        return {title: _section(nodes) for title, nodes in parts}
+    return {"Getting started": _section(opening)} | {title: _section(each) for title, each in parts}
+
+
+def _program_page(program: Tool) -> str:
+    sections = helptext.to_roff(program.help())
+    closing = {title: sections.pop(title) for title in _CLOSING}
+    for command in program.subcommands:
+        parts = helptext.to_roff(command.help()).items()
+        sections[command.name] = "".join(roff.headed(".SS", title, body) for title, body in parts)
+    for title, body in _from_docs(program.name).items():
+        group = closing if title in closing else sections
+        group[title] = group.get(title, "") + body
+    text = "".join((sections | closing).values()) + _reference(PAGE_OF[program.name])
+    related = [
+        each for each in sorted(PROGRAMS) if each != program.name and _reference(each) in text
+    ]
+    closing["See also"] = roff.filled(", ".join([*map(_reference, related), OVERVIEW]))
+    return roff.page(program.name, 1, _summary_of(program.name), sections | closing)
+
+
+def _summary_of(program: str) -> str:
+    """From the first line of its main module, which reads `NAME: what it does.`"""
+    first_line = (sys.modules[suite.COMMANDS[program]].__doc__ or "").partition("\n")[0]
+    return first_line.removeprefix(f"{program}: ").removesuffix(".")
 
 
 def _overview_page() -> str:
@@ -149,10 +149,6 @@ def _overview_page() -> str:
 
 
 def generated() -> dict[Path, str]:
-    """Each file that `just docs` writes, with its text. A subcommand's page joins its program's."""
-    names = [path.stem for path in sorted(ROOT.glob("docs/*.md")) if _program_of(path.stem)]
-    files = {ROOT / f"docs/{name}.md": _read(name) for name in names}
-    for program in PROGRAMS:
-        further = [name for name in names if _program_of(name) == program != name]
-        files[ROOT / f"man/{program}.1"] = _program_page(program, further)
+    """Each file that `just docs` writes, with its text."""
+    files = {ROOT / f"man/{each.name}.1": _program_page(each) for each in suite.installed()}
     return files | {ROOT / "man/runutils.7": _overview_page()}

@@ -51,6 +51,8 @@ class Pinger:
     def wait(self) -> None:
         if not loop.wait(lambda: self._last.done, loop.remaining(self._deadline)):
             self._fault = "no answer in time"
+        elif self._last.error:
+            self._fault = type(self._last.error).__name__  # Its text may quote the URL.
         if self._fault:
             messages.say(f"cannot ping: {self._fault}")
 
@@ -74,7 +76,8 @@ class Pinger:
             self._fault = "{label} in the URL needs --label"
             return
         for pause in PAUSES:
-            time.sleep(pause)
+            if pause:
+                time.sleep(pause)
             if suffix == "/start" and pause and self._deadline:
                 return  # Coming after the end, it would look like a new run.
             self._fault, is_final = _post(self._url, suffix, self._query, body)

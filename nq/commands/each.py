@@ -130,7 +130,7 @@ class Queueing:
         if self._resumption:
             self._resumption.complete_earlier_lists()
         tell = messages.say if os.isatty(2) else messages.log
-        if self._resumption:
+        if self._resumption and self._resumption.passed_over:
             lines = _counted(self._resumption.passed_over, "line")
             tell(f"passed over {lines} whose job has succeeded, or waits or runs")
         if self._own_files:

@@ -109,7 +109,7 @@ def test_lq_does_not_start_without_its_keys(redis):
 
 
 def test_the_user_in_the_manual_is_enough(spawn, redis):
-    rules = re.search(r">PASSWORD (.*)", (ROOT / "docs/lq-redis.md").read_text())[1]
+    rules = re.search(r">PASSWORD (.*)", (ROOT / "docs/lq.md").read_text())[1]
     url = user(redis, *rules.split())
     assert_serves(Server(spawn, "--store", url))
     limit_memory(redis, "allkeys-lfu")

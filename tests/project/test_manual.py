@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 from manual import helptext
-from manual.pages import COMMANDS, HELP_MARKER, PROGRAMS, ROOT, generated
+from manual.pages import COMMANDS, PROGRAMS, ROOT, generated
 from runutils.common import suite
 from runutils.common.cli.helptext import help_entries
 from tests.support.helpers import need, outcome, run
@@ -106,10 +106,8 @@ def test_the_help_names_only_variables_that_the_code_knows(command):
 
 
 @each_command
-def test_the_manual_holds_all_of_the_help(command):
+def test_the_man_page_holds_all_of_the_help(command):
     program = command.name.split()[0]
-    assert any(command.help() in page.read_text() for page in ROOT.glob(f"docs/{program}*.md"))
-
     page = rendered(ROOT / "man" / f"{program}.1")
     for block in command.help().split("\n\n")[1:]:
         assert " ".join(re.sub(r"\A[\w ]+:\n", "", block).split()) in page
@@ -135,14 +133,6 @@ def test_prose_fits_in_100_columns(page):
     assert [line for line in lines if len(line) > 100 and not line.startswith("|")] == []
 
 
-def test_a_subcommand_on_another_page_joins_the_man_page_of_its_program(docs, tmp_path):
-    block = f"{HELP_MARKER}\n```text\nUsage: lq work\n```\n"
-    (docs / "lq-more.md").write_text(f"# More\n\n{block}")
-    files = generated()
-    assert "--drain" in files[tmp_path / "docs/lq-more.md"]
-    assert '.SH "MORE"\n.SS "Synopsis"' in files[tmp_path / "man/lq.1"]
-
-
 def test_each_group_of_options_is_a_section():
     text = "Usage: x\n\nDo.\n\nOptions:\n  -a  one\n\nOther options:\n      --bee N  two\n"
     sections = helptext.to_roff(text)
@@ -150,7 +140,7 @@ def test_each_group_of_options_is_a_section():
     assert sections["Other options"] == ".TP\n\\fB\\-\\-bee\\fR \\fIN\\fR\ntwo\n"
 
 
-@pytest.mark.parametrize("text", ["> quoted", "- a\n  - nested", "a <b> tag", "### deep"])
+@pytest.mark.parametrize("text", ["> quoted", "- a\n  - nested", "a <b> tag", "#### deep"])
 def test_markdown_with_no_translation_is_refused(docs, text):
     with open(docs / "spew.md", "a") as page:
         page.write(f"\n{text}\n")

@@ -22,7 +22,7 @@ from tests.support.helpers import (
 )
 from tests.support.lq_server import Server
 
-PAGE = (ROOT / "docs/lq-systemd.md").read_text()
+PAGE = (ROOT / "docs/lq.md").read_text()
 UNITS = dict(re.findall(r"^```ini\n# \S+/(\S+)\n(.*?)^```$", PAGE, re.MULTILINE | re.DOTALL))
 
 
