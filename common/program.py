@@ -14,6 +14,7 @@ if _IS_TOOL:
     gc.set_threshold(20_000)
 
 from runutils.common.cli import exits, messages
+from runutils.common.cli.options import Tool
 from runutils.common.process import stack
 from runutils.common.system import descriptors, proc, signals
 from runutils.common.system.signals import signal
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
-    from runutils.common.cli.options import Tool
-
 # Python's substitutes for the C locale.
 _COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
 
@@ -32,13 +31,13 @@ if _IS_TOOL:
     signals.drop_keyboard_interrupt()  # Ctrl-C is then silent during the tool's other imports.
 
 
-def run(tool: "Tool") -> "NoReturn":
+def run(tool: Tool) -> "NoReturn":
     """Run the tool on the command line, and exit as its policy says."""
     messages.speak_as(tool.program)
     end_with(lambda: _start(tool))
 
 
-def _start(program: "Tool") -> int:
+def _start(program: Tool) -> int:
     signals.drop_keyboard_interrupt()
     descriptors.fill_closed_streams()
     _undo_locale_coercion()
@@ -53,7 +52,7 @@ def _start(program: "Tool") -> int:
     if arguments.has("--completions"):
         from runutils.common.cli.completions import script
 
-        return _show(arguments.get("--completions", lambda sh: script(sh, suite.installed()), ""))
+        return _show(arguments.get("--completions", lambda sh: script(sh, Tool.installed()), ""))
     arguments.check_needs()
     if any("://" in word for word in arguments.words):
         from runutils.common.cli import secrets
@@ -64,7 +63,8 @@ def _start(program: "Tool") -> int:
     else:
         stack.close_inherited()
     if tool.wraps and os.getpid() == 1:
-        from runutils.common.process import init
+        from runutils.common.cli.options import Tool
+from runutils.common.process import init
 
         init.fork_and_reap()
     return tool.policy(arguments)

@@ -1,10 +1,4 @@
-"""The list of commands. This is the one place where a tool is loaded by name."""
-
-import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from runutils.common.cli.options import Tool
+"""The one list of commands, and what `common` must know of particular ones."""
 
 # Each program, and the module that has its `TOOL` and its `main`.
 COMMANDS = {
@@ -38,20 +32,3 @@ OUTPUT_LOCKS = ("spew", "SPEW_DIR")
 # TF_BUILD will not do, as the runner's own worker has them.
 STEP_VARIABLES = ("GITHUB_RUN_ID", "CI_JOB_ID", "BUILD_BUILDID")
 POD_VARIABLE = "KUBERNETES_SERVICE_HOST"
-
-
-def load(name: str) -> "Tool | None":
-    """The declaration of that program, or None if this installation lacks it."""
-    if name not in COMMANDS:
-        return None
-    try:
-        __import__(COMMANDS[name])
-    except ImportError:
-        return None
-    tool: Tool = sys.modules[COMMANDS[name]].TOOL
-    return tool
-
-
-def installed() -> "list[Tool]":
-    """The programs of this installation. A tool that was installed alone has no others."""
-    return [tool for tool in map(load, COMMANDS) if tool]

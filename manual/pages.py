@@ -12,7 +12,7 @@ from runutils.common import suite
 from runutils.common.cli.options import Tool
 
 ROOT = Path(__file__).resolve().parent.parent
-COMMANDS = [each for program in suite.installed() for each in (program, *program.subcommands)]
+COMMANDS = [each for program in Tool.installed() for each in (program, *program.subcommands)]
 PROGRAMS = [command.name for command in COMMANDS if " " not in command.name]
 # The page of docs/ that describes each program. One that shares a page has a section of it.
 PAGE_OF = {program: program for program in PROGRAMS} | {"nqtail": "nq", "nqterm": "nq"}
@@ -150,5 +150,5 @@ def _overview_page() -> str:
 
 def generated() -> dict[Path, str]:
     """Each file that `just docs` writes, with its text."""
-    files = {ROOT / f"man/{each.name}.1": _program_page(each) for each in suite.installed()}
+    files = {ROOT / f"man/{each.name}.1": _program_page(each) for each in Tool.installed()}
     return files | {ROOT / "man/runutils.7": _overview_page()}

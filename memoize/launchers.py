@@ -4,6 +4,7 @@ import os
 
 from runutils.common import suite
 from runutils.common.cli import exits
+from runutils.common.cli.options import Tool
 from runutils.common.process import programs
 
 # Other people's programs that run the rest of their command line.
@@ -37,7 +38,7 @@ def _is_ours(word: str) -> bool:
 
 def _command_of(name: str, arguments: list[str]) -> list[str]:
     """The command that a program of that name would run, if any."""
-    if tool := suite.load(name):
+    if tool := Tool.load(name):
         try:
             return tool.parse(arguments)[1].operands if tool.wraps else []
         except exits.Failure:

@@ -113,10 +113,6 @@ def prefix(arguments: Arguments) -> int:
     if settings.command.words[0] == "-":
         return label_stdin(arguments, stdout)
     stdout.kind = stack.KEPT if stack.is_stdout_kept() else stack.LOG
-    if settings.pty:
-        from runutils.common.streams import pty
-
-        settings.command.variables |= pty.NO_PAGERS
     return Child(settings.command, Capture(stdout, stderr, settings.pty)).finish().exit
 
 

@@ -158,10 +158,6 @@ def watchdog(arguments: Arguments) -> int:
     streams = [Watched(1)]
     if settings.watch_stderr and not output.same_destination(1, 2):
         streams.append(Watched(2))
-    if settings.pty:
-        from runutils.common.streams import pty
-
-        settings.command.variables |= pty.NO_PAGERS
     capture = Capture(streams[0], streams[-1] if settings.watch_stderr else None, settings.pty)
     child = Child(settings.command, capture)
     watch(settings, child, capture, streams)

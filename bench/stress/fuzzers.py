@@ -7,6 +7,7 @@ from contextlib import suppress
 import atheris
 
 from runutils.common import suite
+from runutils.common.cli.options import Tool
 
 with atheris.instrument_imports(include=["common", *suite.COMMANDS]):
     from runutils.common.cli import durations, exits, messages, sizes
@@ -20,7 +21,7 @@ with atheris.instrument_imports(include=["common", *suite.COMMANDS]):
     from runutils.lq.server.settings import Settings
     from runutils.lq.stores.memory import MemoryStore
 
-    TOOLS = suite.installed()
+    TOOLS = Tool.installed()
 
 CONVERTERS = durations.parse, signals.parse, whole_number(1, 255), sizes.parse
 SERVICES = [Service(Settings(TOOL.parse(["0"])[1]), MemoryStore(), True) for _ in range(2)]

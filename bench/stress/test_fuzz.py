@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from bench.stress import SECONDS, SEED
-from runutils.common import suite
+from runutils.common.cli.options import Tool
 from tests.support.helpers import need, run
 from tests.support.lq_server import raw_request
 
@@ -21,7 +21,7 @@ REQUESTS = [
 
 
 def command_lines():
-    for number, tool in enumerate(suite.installed()):
+    for number, tool in enumerate(Tool.installed()):
         for flag in re.findall(rb" (--?[a-z][-a-z]*)", tool.help().encode()):
             yield bytes([number]) + flag + b"\0" + b"1\0true"
 

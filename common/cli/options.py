@@ -1,7 +1,9 @@
 """Declaring a command and parsing its line. argparse would take longer to import than we run."""
 
 import os
+import sys
 
+from runutils.common import suite
 from runutils.common.cli.exits import Failure
 
 TYPE_CHECKING = False
@@ -220,6 +222,23 @@ class Tool:
         self.needs_arguments = needs_arguments
         self.subcommands = subcommands
         self._help_file = help_file or f"{name}/help.txt"
+
+    @staticmethod
+    def load(name: str) -> "Tool | None":
+        """The declaration of that program, or None if this installation lacks it."""
+        if name not in suite.COMMANDS:
+            return None
+        try:
+            __import__(suite.COMMANDS[name])
+        except ImportError:
+            return None
+        tool: Tool = sys.modules[suite.COMMANDS[name]].TOOL
+        return tool
+
+    @staticmethod
+    def installed() -> "list[Tool]":
+        """The programs of this installation. A tool that was installed alone has no others."""
+        return [tool for tool in map(Tool.load, suite.COMMANDS) if tool]
 
     def help(self) -> str:
         with open(f"{ROOT}/{self._help_file}", encoding="utf-8") as file:

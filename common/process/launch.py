@@ -5,6 +5,7 @@ import sys
 
 from runutils.common import suite
 from runutils.common.cli import exits
+from runutils.common.cli.options import Tool
 from runutils.common.process import loop, programs, stack
 from runutils.common.system import descriptors, proc
 from runutils.common.system.signals import signal
@@ -48,12 +49,12 @@ def _prepare_to_fuse(name: str, path: str, words: list[str]) -> bool:
     # After a fork, an import must also copy each page that it touches. So the outermost wrapper
     # loads all that the words suggest; a wrong guess only wastes a little time.
     for word in words:
-        suite.load(word.rpartition("/")[2])
+        Tool.load(word.rpartition("/")[2])
     return True
 
 
 def _fuses(name: str) -> bool:
-    tool = suite.load(name)
+    tool = Tool.load(name)
     return tool is not None and tool.fuses
 
 
@@ -285,5 +286,5 @@ class Launch:
         """Whether that status is a wrapper of ours saying that its own command could not start."""
         if not self._tool or status not in (exits.CANNOT_RUN, exits.NOT_FOUND):
             return False
-        tool = suite.load(self._tool)  # One that was installed apart from us cannot be asked.
+        tool = Tool.load(self._tool)  # One that was installed apart from us cannot be asked.
         return tool is None or any(each.wraps for each in (tool, *tool.subcommands))

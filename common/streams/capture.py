@@ -200,6 +200,15 @@ class Capture:
                 streams[number] = self._ends[sink][2]
         return streams
 
+    def variables(self) -> dict[str, str]:
+        """What the command's environment needs: nobody could answer a pager on our terminals."""
+        stdout = self._sinks[1]
+        if not (self._is_pty(stdout) if stdout else self._pty and os.isatty(1)):
+            return {}
+        from runutils.common.streams import pty
+
+        return pty.NO_PAGERS
+
     def notes(self) -> list[int]:
         """The descriptors of the notes that tell a wrapper inside what those streams are."""
         return [each.note for each in self._stand_ins if each.note is not None]

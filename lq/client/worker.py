@@ -18,7 +18,6 @@ from runutils.common.process.launch import Command, Program
 from runutils.common.streams import output
 from runutils.common.streams.capture import Capture, Sink
 from runutils.common.streams.lazy import LazyCapture
-from runutils.common.streams.pty import NO_PAGERS
 from runutils.common.streams.status import Status
 from runutils.common.system import pipes, signals
 from runutils.common.system.signals import signal
@@ -78,7 +77,6 @@ class Worker:
         self._program: Program | None = None
         self._search_again_at = 0.0
         self._on_terminal = os.isatty(2)
-        self._variables = NO_PAGERS if self._on_terminal and os.isatty(1) else {}
         self._stdout_kind = stack.kind_of(1)
         self._running: list[Run] = []
         self._failed = self._failed_in_a_row = 0
@@ -185,7 +183,10 @@ class Worker:
         words = self._settings.command_for(lease.line)
         command = Command(
             words,
-            variables={"LQ_SLOT": str(slot), "LQ_ATTEMPT": str(lease.attempt), **self._variables},
+            variables={
+                "LQ_SLOT": str(slot),
+                "LQ_ATTEMPT": str(lease.attempt),
+            },
             spawn_env=self._environment if self._runs_are_brief else None,
             program=self._find(words[0]),
         )

@@ -10,7 +10,6 @@ TOOLS = sorted({module.rpartition(".")[0] for module in suite.COMMANDS.values()}
 SETTINGS = f"""
 [tool.importlinter]
 root_packages = {["runutils.common", *TOOLS]}
-exclude_type_checking_imports = true
 
 [[tool.importlinter.contracts]]
 name = "A tool uses common, and never another tool"

@@ -1,9 +1,10 @@
 """The suite's commands in groups that share conventions, read from their declarations."""
 
 from runutils.common import suite
+from runutils.common.cli.options import Tool
 
-# suite.installed() leaves out a tool that cannot be imported, which must fail the tests instead.
-PROGRAMS = suite.installed()
+# Tool.installed() leaves out a tool that cannot be imported, which must fail the tests instead.
+PROGRAMS = Tool.installed()
 assert [tool.name for tool in PROGRAMS] == list(suite.COMMANDS), "a tool cannot be imported"
 
 WRAPPERS = [tool.name for tool in PROGRAMS if tool.wraps]

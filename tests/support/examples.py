@@ -34,7 +34,8 @@ _jobs=$(jobs -pr); [ -z "$_jobs" ] || kill $_jobs; wait
 MASKS = {
     r",[0-9a-f]{11}(\.\d+\b)?": "ID",
     r"\b\d{19}-\d+\b|\b[0-9a-f]{64}\b": "ID",
-    r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?|\d\d:\d\d:\d\d(\.\d+)?": "TIME",
+    r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?": "TIME",
+    r"\d\d:\d\d:\d\d(\.\d+)?": "TIME",
     r"\b(\d+[dhm])*\d+(\.\d+)?(h|s|ms|µs)\b|\b\d+\.\d{3}\b": "TIME",
     r"\bpid \d+": "pid N",
     r"[ \t]+": " ",

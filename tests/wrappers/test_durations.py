@@ -5,7 +5,7 @@ import pytest
 import runutils.ratelimit.main
 import runutils.sqlock.settings
 import runutils.watchdog.main
-from runutils.common import suite
+from runutils.common.cli.options import Tool
 
 MODULES = {
     "ratelimit": runutils.ratelimit.main,
@@ -36,5 +36,5 @@ MODULES = {
 )
 def test_a_duration_has_its_default_or_the_value_given(command_line, setting, seconds):
     name, *options = command_line.split()
-    _, arguments = suite.load(name).parse([*options, "true"])
+    _, arguments = Tool.load(name).parse([*options, "true"])
     assert getattr(MODULES[name].Settings(arguments), setting) == seconds
