@@ -63,8 +63,7 @@ def _start(program: Tool) -> int:
     else:
         stack.close_inherited()
     if tool.wraps and os.getpid() == 1:
-        from runutils.common.cli.options import Tool
-from runutils.common.process import init
+        from runutils.common.process import init
 
         init.fork_and_reap()
     return tool.policy(arguments)
