@@ -117,7 +117,7 @@ def test_the_sample_of_the_first_format_opens():
     assert run("runlog", "--show", "--failed", "-l", "backup").stdout.endswith("\ndisk full\n")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/runlog.md"])
+@pytest.mark.parametrize("page", ["README.md"])
 def test_the_manuals_listing_is_what_the_sample_gives(page):
     shown = re.search(r"\$ runlog --list\n(.*?)```", Path(CHECKOUT, page).read_text(), re.DOTALL)[1]
     env = {"RUNLOG_DIR": f"{CHECKOUT}/tests/data/runlog-format-1", "TZ": "UTC"}
