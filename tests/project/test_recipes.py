@@ -357,7 +357,7 @@ def curl_worker(spawn):
     """A server, and the manual's worker for it with its times shortened."""
     need("curl")
     server = Server(spawn)
-    os.environ["LQ"] = server.url
+    os.environ["LQ_URL"] = server.url
     script = re.search(
         r"^dir=.*?^done$", (ROOT / "docs/lq.md").read_text(), re.MULTILINE | re.DOTALL
     )[0]
