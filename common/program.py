@@ -7,11 +7,13 @@ import sys
 from runutils.common import __version__, suite
 
 # A tool imports this module first. Any other program that imports a tool keeps Python's defaults.
-_IS_TOOL = os.path.basename(sys.argv[0]) in suite.COMMANDS
-if _IS_TOOL:
+if os.path.basename(sys.argv[0]) in suite.COMMANDS:
     # Start-up makes no garbage. Collections among the imports below would take a thirtieth of a
     # run, and after a fork a collection copies every page that it visits.
     gc.set_threshold(20_000)
+    from runutils.common.system import signals
+
+    signals.drop_keyboard_interrupt()  # Ctrl-C is then silent during the other imports.
 
 from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Tool
@@ -26,9 +28,6 @@ if TYPE_CHECKING:
 
 # Python's substitutes for the C locale.
 _COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
-
-if _IS_TOOL:
-    signals.drop_keyboard_interrupt()  # Ctrl-C is then silent during the tool's other imports.
 
 
 def run(tool: Tool) -> "NoReturn":

@@ -24,11 +24,12 @@ _EXPECTED = "expected a duration like 500ms, 10s or 1h30m"
 
 def _split(text: str) -> list[str]:
     """Cut at blanks, and wherever a number meets a word."""
-    spaced = (
-        char if (char in _DIGITS) == (before in _DIGITS) else " " + char
-        for before, char in zip(" " + text, text, strict=False)
-    )
-    return "".join(spaced).split()
+    spaced, was_digit = "", False
+    for char in text:
+        is_digit = char in _DIGITS
+        spaced += char if is_digit == was_digit else f" {char}"
+        was_digit = is_digit
+    return spaced.split()
 
 
 def parse(text: str) -> float:
@@ -61,6 +62,7 @@ def parse_positive(text: str) -> float:
 
 
 def show(seconds: float) -> str:
+    """Three digits below a second, hundredths below a minute, and whole seconds from there on."""
     if seconds <= 0:
         return "0s"
     for unit, size in (("ns", 1e-9), ("\u00b5s", 1e-6), ("ms", 1e-3)):

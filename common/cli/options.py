@@ -68,38 +68,54 @@ class Arguments:
         self._given: dict[str, list[str]] = {}
         self._bare: set[str] = set()
         self._unread = words[::-1]
-        while self._unread:
-            word = self._unread.pop()
-            if word == "--":
-                if kind != "queue" or self.operands or not self._unread:
-                    break
-                self.operands.append(self._unread.pop())
-            elif word.startswith("--"):
-                spelling, equals, value = word.partition("=")
-                self._store(spelling, value if equals else None)
-            elif word.startswith("-") and word != "-":
-                self._read_cluster(word)
-            else:
-                self.operands.append(word)
-                modes = [each.operands for each in table if each.operands and self.has(each.name)]
-                if len(self.operands) == _COMMAND_STARTS_AT.get(modes[0] if modes else kind):
-                    break
+        self._kind = kind
+        while self._unread and self._read_next():
+            pass
         self.operands += self._unread[::-1]
 
+    def _read_next(self) -> bool:
+        """Read one word, and any value that belongs to it. Returns False once the options end."""
+        word = self._unread.pop()
+        if word == "--":
+            # In `-- QUEUE -j 2 COMMAND` it only keeps the queue's name from being an option.
+            is_before_queue = self._kind == "queue" and not self.operands and bool(self._unread)
+            if is_before_queue:
+                self.operands.append(self._unread.pop())
+            return is_before_queue
+        if word.startswith("--"):
+            spelling, equals, value = word.partition("=")
+            self._store(spelling, value if equals else None)
+        elif word.startswith("-") and word != "-":
+            self._read_cluster(word)
+        else:
+            self.operands.append(word)
+            return len(self.operands) != _COMMAND_STARTS_AT.get(self._kind_of_operands())
+        return True
+
+    def _kind_of_operands(self) -> str:
+        """A flag that has been given may change it, as `--list` does."""
+        for option in self._options.values():
+            if option.operands and self.has(option.name):
+                return option.operands
+        return self._kind
+
     def _read_cluster(self, word: str) -> None:
-        if "-" + word in self._options and any("-" + c not in self._options for c in word[1:]):
+        """Read short options such as `-abc`, `-n3` or `-n=3`."""
+        has_unknown_letter = any(f"-{letter}" not in self._options for letter in word[1:])
+        if has_unknown_letter and f"-{word}" in self._options:
             raise Failure(f"unknown flag: {word} (did you mean -{word}?)")
-        for position, letter in enumerate(word[1:], 2):
-            rest = word[position:]
+        rest = word[1:]
+        while rest:
+            spelling, rest = f"-{rest[0]}", rest[1:]
             if len(rest) > 1 and rest[0] == "=":
-                self._store("-" + letter, rest[1:])
+                self._store(spelling, rest[1:])
                 return
-            if self._find("-" + letter).value:
-                self._store("-" + letter, rest or None)
+            if self._find(spelling).value:
+                self._store(spelling, rest or None)
                 return
             if rest[:1].isdigit():
-                raise Failure(f"-{letter} takes no value: '{rest}' (see --help)")
-            self._store("-" + letter, None)
+                raise Failure(f"{spelling} takes no value: '{rest}' (see --help)")
+            self._store(spelling, None)
 
     def _find(self, spelling: str) -> Option:
         if spelling in self._options:
@@ -110,27 +126,35 @@ class Arguments:
         typed = spelling[2:].lower()
         close = [name for name in names if typed and name.startswith(typed)]
         close += difflib.get_close_matches(typed, names, cutoff=0.7)
+        if not typed:
+            raise Failure(f"unknown flag: {spelling} (see --help)")
         hint = f" (did you mean --{close[0]}?)" if close else ""
-        hint = hint if typed else " (see --help)"
         raise Failure(f"unknown flag: {spelling}{hint}")
 
     def _store(self, spelling: str, value: str | None) -> None:
+        """Note an option. `value` is what its own word held, as in `--max=3`."""
         option = self._find(spelling)
         if not option.value:
-            wanted = True if value is None else _BOOLEANS.get(value.lower())
-            if wanted is None:
-                raise Failure(f"{option.name} takes no value: '{value}'")
-            self._given[option.name] = [""] if wanted else []
+            self._store_flag(option, value)
             return
-        if value is None:
-            following = self._unread[-1] if self._unread else "-"
-            if option.value[0] == "[" and (following.startswith("-") or "/" in following):
-                self._bare.add(option.name)
-                return
-            if not self._unread:
-                raise Failure(f"flag needs an argument: {' or '.join(option.spellings)}")
-            value = self._unread.pop()
-        self._given.setdefault(option.name, []).append(value)
+        if value is None and option.value.startswith("[") and not self._is_value_next():
+            self._bare.add(option.name)
+            return
+        if value is None and not self._unread:
+            raise Failure(f"flag needs an argument: {' or '.join(option.spellings)}")
+        self._given.setdefault(option.name, []).append(
+            self._unread.pop() if value is None else value
+        )
+
+    def _store_flag(self, option: Option, value: str | None) -> None:
+        is_set = True if value is None else _BOOLEANS.get(value.lower())
+        if is_set is None:
+            raise Failure(f"{option.name} takes no value: '{value}'")
+        self._given[option.name] = [""] if is_set else []
+
+    def _is_value_next(self) -> bool:
+        """Whether the next word can be an optional value, as neither an option nor a path can."""
+        return bool(self._unread) and not (self._unread[-1][:1] == "-" or "/" in self._unread[-1])
 
     def has(self, name: str) -> bool:
         """Whether the option is on the command line."""
@@ -157,6 +181,7 @@ class Arguments:
     def get(
         self, name: str, convert: "Callable[[str], Value]", default: "Default"
     ) -> "Value | Default":
+        """The last value given, or the default. `convert` refuses a value with ValueError."""
         values = self.all(name, convert)
         return values[-1] if values else default
 
@@ -246,9 +271,10 @@ class Tool:
 
     def parse(self, words: list[str]) -> "tuple[Tool, Arguments]":
         """The command that the words ask for, which may be a subcommand, and its arguments."""
+        # Only -v may stand before a subcommand's name.
         at = 1 if words[:1] in (["-v"], ["--verbose"]) else 0
         for subcommand in self.subcommands:
-            if words[at : at + 1] == subcommand.name.split()[-1:]:
+            if at < len(words) and subcommand.name == f"{self.name} {words[at]}":
                 return subcommand.parse(words[:at] + words[at + 1 :])
         return self, Arguments(self.all_options, words, self.operands)
 

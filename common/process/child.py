@@ -1,4 +1,13 @@
-"""Watching a running command: passing signals on to it, and learning how it ended."""
+"""Watching a running command: passing signals on to it, and learning how it ended.
+
+The command leads a process group of its own, so that one signal reaches its children too. Whoever
+signals the wrapper means the command, so each signal is forwarded to that group, and the wrapper
+itself goes on waiting. HUP, INT, QUIT and TERM also *tell the wrapper to end*: once the command is
+over it starts nothing more, and stores nothing.
+
+A signal that stops a job is not simply forwarded, as the shell must see the wrapper stop too; see
+`terminal`. If the wrapper is KILLed, the `DeadMansSwitch` has the kernel kill the group.
+"""
 
 import os
 
@@ -137,9 +146,14 @@ class Child:
             result.output = "partial"
         if not drained:
             result.output = "late"
-        result.status = self._status or (exits.TIMED_OUT if self._terminated else 0)
-        interrupted = self._killed_by in signals.INTERRUPTS and self._killed_by in self.told_to_end
-        result.exit = -self._killed_by if interrupted else result.status
+        result.status = self._status
+        if self._terminated and self._status == 0:
+            result.status = exits.TIMED_OUT
+        # A shell leaves its loop only for a command that died of the interrupt, so we must too.
+        shares_interrupt = (
+            self._killed_by in signals.INTERRUPTS and self._killed_by in self.told_to_end
+        )
+        result.exit = -self._killed_by if shares_interrupt else result.status
         result.told_to_end = self.told_to_end[0] if self.told_to_end else 0
         result.started = not self._launch.is_start_failure(self._status)
         return result
@@ -160,9 +174,11 @@ class Child:
             tree.wait_for_killed(os.getsid(0))
 
     def _drain(self, output: "Output", timeout: float | None) -> bool:
-        heard = len(self.told_to_end)
-        cut_short = heard and self._status > exits.SIGNALLED
-        if output.drain(0 if cut_short else timeout, lambda: len(self.told_to_end) > heard):
+        """Wait for the rest of the output, until one more signal tells us to end."""
+        signals_so_far = len(self.told_to_end)
+        if signals_so_far and self._status > exits.SIGNALLED:
+            timeout = 0  # The command was cut short, so its output is not whole in any case.
+        if output.drain(timeout, lambda: len(self.told_to_end) > signals_so_far):
             return True
         if self.told_to_end and not self._killed_by:
             self._record_death(self.told_to_end[-1])  # Output was lost, so this is no success.
@@ -206,6 +222,7 @@ class Child:
         return self._job
 
     def _collect(self) -> None:
+        """Take each change in the command's state: a stop, a continuation or its end."""
         changes = os.WNOHANG if self._foreground else os.WNOHANG | os.WUNTRACED | os.WCONTINUED
         while not self.ended:
             pid, status = os.waitpid(self.pid, changes)
@@ -227,13 +244,22 @@ class Child:
         else:
             self._status = os.WEXITSTATUS(status)
         job, self._job = self._job, None
+        held_terminal = job is not None and job.close()
+        if not self.told_to_end:
+            self._infer_request_to_end(held_terminal)
+
+    def _infer_request_to_end(self, held_terminal: bool) -> None:
+        """A status of 128+N can tell us to end, although no ENDING signal has reached us.
+
+        - The command had the terminal, so Ctrl-C reached it alone.
+        - It died of another fatal signal that we forwarded, such as XCPU.
+        """
         number = self._status - exits.SIGNALLED
-        if job and job.close() and number in signals.INTERRUPTS and not self.told_to_end:
-            # The key reached the command alone. The script around us must hear it too.
+        if held_terminal and number in signals.INTERRUPTS:
             self.told_to_end.append(number)
             if self._killed_by:
-                signals.send_to_rest_of_group(number)
-        elif number in self._forwarded and signals.asks_to_end(number) and not self.told_to_end:
+                signals.send_to_rest_of_group(number)  # The script around us must hear it too.
+        elif number in self._forwarded and signals.asks_to_end(number):
             self.told_to_end.append(number)
 
     def _record_death(self, number: int) -> None:

@@ -1,4 +1,16 @@
-"""Starting a command: forking, and making the new process ready for exec."""
+"""Starting a command: forking, and making the new process ready for exec.
+
+The new process goes through these steps, in this order:
+
+1. It moves to a process group of its own, and arms the dead man's switch for that group.
+2. It waits until the wrapper has started the threads that will serve it.
+3. It reports its start to the stack, and puts signals back as the wrapper's caller set them.
+4. It execs the command. If that is another wrapper of this installation, it calls that tool's
+   `main` instead, which saves starting Python again. The two are then *fused*.
+
+So at no moment can a KILL of the wrapper leave the command running. If exec fails, the new process
+writes the errno to a pipe and exits with 126.
+"""
 
 import os
 import sys
@@ -42,9 +54,10 @@ def _prepare_to_fuse(name: str, path: str, words: list[str]) -> bool:
     _launcher = _launcher or os.path.realpath(sys.argv[0])
     scripts, outermost = os.path.split(_launcher)
     try:
-        if not (_fuses(outermost) and os.path.samefile(path, f"{scripts}/{name}") and _fuses(name)):
-            return False
+        is_installed_with_us = os.path.samefile(path, f"{scripts}/{name}")
     except OSError:
+        return False
+    if not (is_installed_with_us and _fuses(outermost) and _fuses(name)):
         return False
     # After a fork, an import must also copy each page that it touches. So the outermost wrapper
     # loads all that the words suggest; a wrong guess only wastes a little time.

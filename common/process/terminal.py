@@ -2,6 +2,15 @@
 
 To the shell we are the job. The kernel stops the command when it touches the terminal, and only
 then do we lend it, so that a pager beside us or xargs above us keeps the terminal otherwise.
+
+    what happens                                what we do
+    the command stops for the terminal          if our job has the terminal, lend it and continue
+                                                the command; otherwise stop our whole job
+    Ctrl-Z stops the command                    take the terminal back, and stop our whole job
+    we are sent a stop signal                   forward it, and stop once the command has
+    we are continued, as by `fg`                lend the terminal again, and continue the command
+    a pager in our job stops for the terminal   take it back, and continue our job
+    the command ends                            take the terminal back
 """
 
 import fcntl

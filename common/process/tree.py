@@ -1,4 +1,11 @@
-"""A command and all its descendants: ending them, and waiting for them to end."""
+"""A command and all its descendants: ending them, and waiting for them to end.
+
+No call lists a process's descendants, so we find them in the process table: by their parents, by
+their groups, and by having seen them before. A process whose parent has died and that has left its
+group can be found only in that last way. So look before doing anything that may orphan one.
+
+Each process is remembered with its start time, so that a stranger with a reused pid is never hit.
+"""
 
 import errno
 import os
@@ -58,6 +65,7 @@ class Tree:
         """Look again, and return those that are alive."""
         members: dict[int, Process] = {}
         others = [process for process in living() if process.pid != os.getpid()]
+        # Each round finds one more generation.
         while added := [process for process in others if self._belongs(process, members)]:
             members.update((process.pid, process) for process in added)
             self._groups.update(process.pid for process in added if process.group == process.pid)

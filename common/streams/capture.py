@@ -1,4 +1,14 @@
-"""Carrying a command's stdout and stderr from their pipes to sinks."""
+"""Carrying a command's stdout and stderr from their pipes to sinks.
+
+Each pipe has a `Pump`, on a thread of its own, which gives what it reads to a tool's `Sink`. A pump
+ends in one of three ways:
+
+- The pipe's last writer closes it. The output is then complete.
+- The reader of our own stream leaves. The pump closes the pipe, so the command meets a closed pipe
+  just as it would without us.
+- The command has ended, but something that it left behind still holds the pipe. We wait a moment,
+  take what has been written by then, and leave the rest to a relay process.
+"""
 
 import os
 import select
@@ -86,7 +96,9 @@ class Pump:
         self.complete = self.left_open = self.abandoned = False
         self._is_pty = on_reader_gone is not None
         self._on_reader_gone = on_reader_gone
+        # How many bytes the sink has had, and at how many we stop, once we are told to.
         self.moved = 0
+        self._stop_at: int | None = None
 
     def run(self, stop: int | None = None) -> None:
         """`stop` is a pipe that hangs up when only what has been written by then is wanted."""
@@ -113,26 +125,30 @@ class Pump:
         sink = self.sink
         sources = [self.source] if stop is None else [self.source, stop]
         to_pipe = sink.destination is not None and pipes.is_pipe(sink.destination)
-        written = sink.destination if to_pipe and not self._is_pty else None
-        poller = pipes.Poller(dict.fromkeys(sources, select.POLLIN), written)
-        enough = None
+        destination = sink.destination if to_pipe and not self._is_pty else None
+        poller = pipes.Poller(dict.fromkeys(sources, select.POLLIN), destination)
         while not self.abandoned:
             if loop.remaining(sink.flush_at) == 0:
                 sink.flush()
             ready = poller.wait(loop.remaining(sink.flush_at))
             events = ready.get(self.source, 0)
-            if written in ready and not self._has_ended(events):
+            if destination in ready and not self._has_ended(events):
                 raise BrokenPipeError
-            if stop in ready and not (events & select.POLLHUP or self.abandoned):
-                if enough is None:  # A pseudo-terminal tells of only a part of what it holds.
-                    waiting = output.BLOCK if self._is_pty else pipes.bytes_waiting(self.source)
-                    enough = self.moved + waiting
-                if not events or self.moved >= enough:
-                    self.left_open = True
-                    return
+            has_writer = not events & select.POLLHUP
+            if stop in ready and has_writer and not self.abandoned and self._has_enough(events):
+                self.left_open = True
+                return
             if events and not self.take():
                 self.complete = True
                 return
+
+    def _has_enough(self, events: int) -> bool:
+        """Whether we have taken all that was waiting when we were first told to stop."""
+        if self._stop_at is None:
+            # A pseudo-terminal tells of only a part of what it holds.
+            waiting = output.BLOCK if self._is_pty else pipes.bytes_waiting(self.source)
+            self._stop_at = self.moved + waiting
+        return not events or self.moved >= self._stop_at
 
     def _has_ended(self, events: int) -> bool:
         """A BSD calls a pipe readable at its end too, so only its count of bytes can tell."""

@@ -61,7 +61,9 @@ def last_bytes(data: bytes, count: int) -> bytes:
     """At most that many, starting at a character of UTF-8."""
     if len(data) <= count:
         return data
-    return data[-count : 3 - count].lstrip(_CONTINUATION_BYTES) + data[3 - count :]
+    # A character has at most three bytes after its first.
+    tail = data[-count:]
+    return tail[:3].lstrip(_CONTINUATION_BYTES) + tail[3:]
 
 
 def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:

@@ -12,6 +12,7 @@ from runutils.common.streams import output
 from runutils.common.streams.capture import Sink
 
 _INTERVAL = 0.5
+_UP, _ERASE_DOWN = "\x1b[A", "\r\x1b[J"
 
 
 class Status(Sink):
@@ -24,6 +25,7 @@ class Status(Sink):
         self._stream = stream
         self._lock = threading.RLock()
         self._lines: list[str] = []
+        # How many lines of the status are on the screen, and whether other output ends in mid-line.
         self._drawn = 0
         self._in_line = False
 
@@ -48,19 +50,26 @@ class Status(Sink):
     def say(self, message: str) -> None:
         with self._lock:
             if self.is_live:
-                self.write(b"\n" * self._in_line + messages.line(message))
+                self._write_line(messages.line(message))
             else:
                 messages.say(message)
 
+    def _write_line(self, line: bytes) -> None:
+        self.write(b"\n" + line if self._in_line else line)
+
     def write(self, data: bytes) -> None:
+        """Erase the status, write the data, and draw the status again below it."""
         with self._lock, suppress(OSError, exits.Failure):
-            self._in_line = not data.endswith(b"\n") if data else self._in_line
-            erase, lines = "", []
+            if data:
+                self._in_line = not data.endswith(b"\n")
+            erasure, lines = "", []
             if self._is_in_foreground():  # Or the last line is the shell's.
-                erase = "\x1b[A" * (self._drawn - 1) + "\r\x1b[J" * bool(self._drawn)
-                lines = self._fitted() if self.is_live and not self._in_line else []
+                if self._drawn:
+                    erasure = _UP * (self._drawn - 1) + _ERASE_DOWN
+                if self.is_live and not self._in_line:
+                    lines = self._fitted()
             self._drawn = len(lines)
-            output.write(self._stream, erase.encode() + data + "\n".join(lines).encode())
+            output.write(self._stream, erasure.encode() + data + "\n".join(lines).encode())
 
     def for_relay(self) -> Sink:
         return Sink(self._stream)
@@ -69,8 +78,10 @@ class Status(Sink):
         """Erase the status, and leave that line, if any, in its place."""
         with self._lock:
             was_live, self.is_live = self.is_live, False
-            if was_live:
-                self.write(b"\n" * self._in_line + f"{last}\n".encode() if last else b"")
+            if was_live and last:
+                self._write_line(f"{last}\n".encode())
+            elif was_live:
+                self.write(b"")
 
     def _fitted(self) -> list[str]:
         """Lines that wrapped or scrolled away could not be erased."""
