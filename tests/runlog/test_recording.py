@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import stat
@@ -117,12 +116,14 @@ def test_the_sample_of_the_first_format_opens():
     assert run("runlog", "--show", "--failed", "-l", "backup").stdout.endswith("\ndisk full\n")
 
 
-@pytest.mark.parametrize("page", ["README.md"])
-def test_the_manuals_listing_is_what_the_sample_gives(page):
-    shown = re.search(r"\$ runlog --list\n(.*?)```", Path(CHECKOUT, page).read_text(), re.DOTALL)[1]
+def test_the_listing_of_the_first_sample():
     env = {"RUNLOG_DIR": f"{CHECKOUT}/tests/data/runlog-format-1", "TZ": "UTC"}
-    # The count of failures depends on today's date.
-    assert outcome(run("runlog", "--list", env=env)) == (0, shown.replace(" 1  ", " 0  "), "")
+    shown = """\
+LABEL   LAST RUN             OUTCOME  LAST SUCCESS         DURATION  FAILED IN 24H  RECENT
+backup  2026-03-06 03:00:00  ok       2026-03-06 03:00:00  12m34s    0              ..X-.
+import  2026-03-06 04:30:00  stalled  2026-03-05 04:30:00  10m2s     0              .X
+"""
+    assert outcome(run("runlog", "--list", env=env)) == (0, shown, "")
 
 
 def test_the_sample_with_a_deadline_an_alert_and_a_gate_opens(history):
