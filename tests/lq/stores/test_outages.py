@@ -21,7 +21,7 @@ from tests.support.lq_server import Server
 
 pytest_plugins = ["tests.support.lq_stores"]
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "data"
 TRIES = pytest.mark.parametrize("tries", ["", "&tries=1"])
 ADDS = [
     ("POST", "/q"),

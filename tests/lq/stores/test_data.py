@@ -21,7 +21,7 @@ from tests.support.helpers import assert_complaint, free_port, need, run, wait_u
 from tests.support.lq_queues import contents, expire, numbers, text, waiter
 from tests.support.lq_server import Server
 
-FORMAT_1 = Path(__file__).parents[1] / "data" / "lq-format-1.db"
+FORMAT_1 = Path(__file__).parents[2] / "data" / "lq-format-1.db"
 FORMAT_2 = FORMAT_1.with_name("lq-format-2.db")
 FILE = Path("queues.db")
 

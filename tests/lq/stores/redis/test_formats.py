@@ -13,7 +13,7 @@ from tests.support.lq_server import Server
 
 pytest_plugins = ["tests.support.lq_stores"]
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[3] / "data"
 
 
 def sample(spawn, version):
