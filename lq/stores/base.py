@@ -46,14 +46,16 @@ Result = int | Lines | Parts
 # A store answers at once if it can, as a future costs a turn of the event loop.
 Outcome = Result | Future[Result]
 
-# The lines that are delayed for the queue NAME wait in NAME.delayed.
+# The lines of the queue NAME run in NAME.running, wait out a delay in NAME.delayed, and end in
+# NAME.done or NAME.failed.
 RUNNING, DELAYED, DONE, FAILED = b".running", b".delayed", b".done", b".failed"
 
 # The bytes of memory that a stored line takes, besides its own length.
 LINE_MEMORY = 160
 # About how much memory the lines of one part take.
 PART_SIZE = 128 * 1024
-# In seconds. Workers try a server that is away at least once a second.
+# The seconds for which workers' leases last at least, after an outage. Workers try a server that is
+# away at least once a second.
 GRACE = 3.0
 # A timer that is this late shows that the server was stopped, which counts as being away. It never
 # does twice in a row, or no lease would end on a server that is always busy.
@@ -248,4 +250,5 @@ def abort(error: BaseException) -> NoReturn:
 
 
 def size_lines(sizes: dict[bytes, int]) -> Lines:
+    """Return the reply to `sizes`: a line `name count` for each queue, sorted by name."""
     return [b"%s %d" % item for item in sorted(sizes.items())]

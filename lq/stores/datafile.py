@@ -1,8 +1,16 @@
-"""The SQLite file that keeps the queues."""
+"""The SQLite file that keeps the queues. docs/formats.md describes its tables.
+
+One server uses a file at a time, and holds FILE.lock meanwhile. It reads the whole file as it
+starts, and from then on only writes. Each commit is one synced transaction, with a log of changes
+and the revision that counts them. So a crash leaves all of a commit or none of it.
+
+A file of an older format is migrated as it is loaded, in a transaction that is committed only once
+every row has proved sound. So a damaged file stays as it is.
+"""
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import chain, groupby, repeat
@@ -15,12 +23,14 @@ import filelock
 from runutils.common.cli import exits, messages
 from runutils.lq import history
 from runutils.lq.stores.base import Unavailable
-from runutils.lq.stores.queues import NO_STATE, Change, LoggedQueues, State
+from runutils.lq.stores.queues import NO_STATE, Change, Kind, LoggedQueues, State
 from runutils.lq.stores.reserve import STEP, Reserve
 
 FORMAT = 3
 APPLICATION_ID = b"LQdb"
 _SQLITE_MAGIC = b"SQLite format 3\0"
+# Where SQLite's header has the application id.
+_APPLICATION_ID_BYTES = slice(68, 72)
 _NEW_IN_3 = """
 ALTER TABLE lines ADD COLUMN lease_host BLOB DEFAULT x'';
 ALTER TABLE lines ADD COLUMN lease_started REAL DEFAULT 0;
@@ -76,17 +86,27 @@ WHERE (typeof(queue), typeof(line)) != ('blob', 'blob')
          typeof(lapsed_holder))
         != ('integer', 'real', 'blob', 'integer', 'blob', 'blob', 'blob', 'real', 'blob')
 """
+# About how many bytes a row takes, besides its line.
+_ROW_OVERHEAD = 50
 # The file is cut to size whenever about this many bytes have been deleted.
 _SHRINK_AFTER = 1024 * 1024
 # Health checks need no token, so those of a healthy file share one write for this many seconds.
 _CHECK_INTERVAL = 1.0
 
 
+def _kinds(log: list[Change]) -> set[Kind]:
+    return {kind for kind, _, _, _, _, _, _ in log}
+
+
 class DataFile:
     def __init__(self, path: str, queues: LoggedQueues) -> None:
         """Lock the file and load it into `queues`, or raise Failure and leave it unchanged."""
         self._path = path
-        self._deleted, self._last_fault, self._next_check = 0, "", 0.0
+        # About how many bytes have been deleted since the file was last cut to size.
+        self._deleted = 0
+        # Why the latest write failed, if it did.
+        self._last_fault: str | None = None
+        self._next_check = 0.0
         self._era = os.urandom(6).hex()
         real_path = os.path.realpath(path)
         try:
@@ -116,7 +136,8 @@ class DataFile:
             raise self._failure("not a regular file")
         with open(path, "r+b") as file:
             header = file.read(100)
-        if header and not (header.startswith(_SQLITE_MAGIC) and header[68:72] == APPLICATION_ID):
+        is_lq = header.startswith(_SQLITE_MAGIC) and header[_APPLICATION_ID_BYTES] == APPLICATION_ID
+        if header and not is_lq:
             raise self._failure("it is not lq's")
 
     def _open(self, queues: LoggedQueues) -> None:
@@ -126,29 +147,47 @@ class DataFile:
         database.execute("PRAGMA fullfsync = ON")
         if not self._scalar("PRAGMA page_count"):
             database.executescript(_SCHEMA)
+        self._migrate_and_load(queues)
+        self.identity = self._read_identity()
+        self.history = self._read_history()
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute(f"PRAGMA journal_size_limit = {16 * 1024 * 1024}")
+        self._make_shrinkable()
+
+    def _migrate_and_load(self, queues: LoggedQueues) -> None:
         if (version := self._scalar("PRAGMA user_version")) > FORMAT:
             raise self._failure(f"its format is {version} and this lq reads {FORMAT}; upgrade lq")
         if version < 1 or self._scalar("PRAGMA quick_check(1)") != "ok":
             raise self._failure("it is damaged")
-        with database:
-            # This is committed only once the rows have proved sound, so a damaged file stays as is.
+        # This commits the migration, or rolls it back if loading fails.
+        with self._database as database:
             if steps := "".join(_MIGRATIONS[version - 1 :]):
                 database.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {FORMAT};")
             self._load(queues)
+
+    def _read_identity(self) -> str:
         # Only a new file gets that table, so a file without it also differs from every new one.
-        is_named = self._scalar("SELECT count(*) FROM sqlite_master WHERE name = 'identity'")
-        self.identity: str = self._scalar("SELECT hex(max(id)) FROM identity") if is_named else "0"
-        has_history = self._scalar("SELECT count(*) FROM sqlite_master WHERE name = 'history'")
-        stored = has_history and self._scalar("SELECT max(revisions) FROM history")
-        self.history = history.parse(str(stored or ""))
-        database.execute("PRAGMA journal_mode = WAL")
-        database.execute(f"PRAGMA journal_size_limit = {16 * 1024 * 1024}")
-        # Only a rewrite makes a file of format 1 able to shrink. That needs room for a copy, so
-        # on a full disk it is left for the next start.
+        if not self._has_table("identity"):
+            return "0"
+        return str(self._scalar("SELECT hex(max(id)) FROM identity"))
+
+    def _read_history(self) -> list[history.Revision]:
+        if not self._has_table("history"):
+            return []
+        return history.parse(str(self._scalar("SELECT max(revisions) FROM history") or ""))
+
+    def _make_shrinkable(self) -> None:
+        """Rewrite a file that was made in format 1, as only that lets it shrink.
+
+        The rewrite needs room for a copy, so on a full disk it is left for the next start.
+        """
         if not self._scalar("PRAGMA auto_vacuum"):
             with suppress(sqlite3.Error):
-                database.executescript("PRAGMA auto_vacuum = FULL; VACUUM")
+                self._database.executescript("PRAGMA auto_vacuum = FULL; VACUUM")
             self._empty_wal()
+
+    def _has_table(self, name: str) -> bool:
+        return bool(self._scalar(f"SELECT count(*) FROM sqlite_master WHERE name = '{name}'"))
 
     def _scalar(self, query: str) -> Any:
         return self._database.execute(query).fetchone()[0]
@@ -156,22 +195,28 @@ class DataFile:
     def _load(self, queues: LoggedQueues) -> None:
         if damaged := self._database.execute(_FIND_DAMAGED).fetchone():
             raise self._failure(f"it is damaged at row {damaged[0]}")
-        query, last = f"SELECT position, queue, line, {_STATE} FROM lines ORDER BY 1", NO_STATE
+        query = f"SELECT position, queue, line, {_STATE} FROM lines ORDER BY position"
+        last_state = NO_STATE
         for row in self._database.execute(query):
-            # Neighbours with equal states share one, to save memory.
-            if row[3] is not None and row[3:] != last:
-                last = State(*row[3:])
-            if not queues.restore(row[0], row[1], row[2], NO_STATE if row[3] is None else last):
-                raise self._failure(f"it is damaged at row {row[0]}")
+            position, name, line, expiries = row[:4]
+            if expiries is None:
+                state = NO_STATE
+            else:
+                # Neighbours with equal states share one, to save memory.
+                if (columns := row[3:]) != last_state:
+                    last_state = State(*columns)
+                state = last_state
+            if not queues.restore(position, name, line, state):
+                raise self._failure(f"it is damaged at row {position}")
 
     def commit(self, log: list[Change]) -> None:
         """Put the changes on disk. After Unavailable none is; after Failure, some may be."""
-        is_deletion = all(change[0] in ("delete", "drop") for change in log)
+        is_deletion = _kinds(log) <= {"delete", "drop"}
         try:
             self._with_room(partial(self._write, log), is_deletion)
         except sqlite3.Error as error:
             raise self._report(error) from None
-        self._last_fault = ""
+        self._last_fault = None
         if self._deleted >= _SHRINK_AFTER:
             self._deleted = 0
             self._empty_wal()
@@ -180,10 +225,11 @@ class DataFile:
         database, revisions = self._database, self.history
         try:
             database.execute("BEGIN IMMEDIATE")
+            # Neighbouring changes with the same SQL share one call.
             for statement, batch in groupby(map(self._statement, log), key=itemgetter(0)):
                 database.executemany(statement, chain.from_iterable(map(itemgetter(1), batch)))
             # A renewal that is lost loses no line, so it does not count.
-            if any(change[0] != "update" for change in log):
+            if _kinds(log) - {"update"}:
                 if not revisions:
                     database.execute(_CREATE_HISTORY)
                 revisions = history.after_change(revisions, self._era)
@@ -227,7 +273,7 @@ class DataFile:
             except sqlite3.Error as error:
                 self._empty_wal()  # On a full disk, this may make room for the next attempt.
                 raise self._report(error) from None
-            self._last_fault, self._next_check = "", monotonic() + _CHECK_INTERVAL
+            self._last_fault, self._next_check = None, monotonic() + _CHECK_INTERVAL
 
     def _report(self, error: sqlite3.Error) -> Unavailable:
         """Describe a failed write, and log it unless the last one failed in the same way."""
@@ -245,11 +291,17 @@ class DataFile:
         if kind == "update":
             rows = zip(lines, positions, strict=True)
             return _UPDATE, ((*queue.state(line), position) for line, position in rows)
-        deleted = queue.positions if kind == "drop" else lines
-        self._deleted += sum(map(len, deleted)) + 50 * len(deleted)
-        return _DELETE, zip(queue.positions.values() if kind == "drop" else positions)
+        if kind == "drop":
+            self._count_deleted(queue.positions)
+            return _DELETE, zip(queue.positions.values())
+        self._count_deleted(lines)
+        return _DELETE, zip(positions)
+
+    def _count_deleted(self, lines: Collection[bytes]) -> None:
+        self._deleted += sum(map(len, lines)) + _ROW_OVERHEAD * len(lines)
 
     def _roll_back(self, cause: BaseException) -> None:
+        """Undo a failed transaction, or raise Failure if it may still take effect."""
         try:
             self._database.rollback()
         except Exception as error:

@@ -1,7 +1,11 @@
 """A store whose replies wait until what they report is on disk.
 
 Changes are made in memory at once. All those of a few turns of the event loop share a commit, and
-while it is written further requests gather in their sockets.
+while it is written further requests gather in their sockets. Replies go out only after the commit,
+so a crash loses nothing that a client was told of.
+
+A commit that fails is undone in memory. If several requests shared it, each is then done again with
+a commit of its own, so that one that is too large for the disk does not fail the others.
 """
 
 import asyncio
@@ -22,7 +26,7 @@ from runutils.lq.stores.base import (
     memory_for,
 )
 from runutils.lq.stores.datafile import DataFile
-from runutils.lq.stores.memory import Arguments, MemoryStore, Operation
+from runutils.lq.stores.memory import Arguments, MemoryStore, Operation, no_operation
 from runutils.lq.stores.operations import now
 
 # After a failed commit, overdue lines wait this long instead of failing again at once.
@@ -31,7 +35,7 @@ _EXPIRY_BACKOFF = 1.0
 # clients fall into groups that pay for a commit each.
 _TURNS_PER_COMMIT = 3
 
-# The replies that wait for a commit, each with the operation that gave its result.
+# The replies that wait for a commit: the result of each, and the call that gave it.
 Pending = dict[Future[Result], tuple[Result, Operation, Arguments]]
 
 
@@ -47,7 +51,7 @@ class DurableStore(MemoryStore):
         self.identity = self._data_file.identity
         self._note_history()
         self._data_file.reserve.fit(self.memory_used())
-        self.grant_grace()  # This also starts the expiry timer.
+        self.run_unawaited(self.queues.grant_grace)  # This also starts the expiry timer.
 
     async def close(self) -> None:
         self._commit_after(0)
@@ -110,6 +114,7 @@ class DurableStore(MemoryStore):
         return [] if wait.is_over() else self._take_or_wait(take, wait)
 
     def _commit_after(self, turns: int) -> None:
+        """Commit once the event loop has made this many turns."""
         if turns:
             asyncio.get_running_loop().call_soon(self._commit_after, turns - 1)
             return
@@ -139,22 +144,28 @@ class DurableStore(MemoryStore):
         """Undo a failed commit. If requests shared it, let each try a commit of its own."""
         self.queues.undo()
         self._no_expiry_before = now() + _EXPIRY_BACKOFF
-        is_shared = sum(entry[1] != self._wait_again for entry in pending.values()) > 1
+        # Waiters that the commit served made no request of their own.
+        requests = sum(operation != self._wait_again for _, operation, _ in pending.values())
         for future, (_, operation, arguments) in pending.items():
-            if not is_shared:
-                future.set_exception(Unavailable(f"{fault}; nothing was changed"))
-                continue
-            again = self._wait_again if operation == self._take_or_wait else operation
-            if isinstance(outcome := self.run(again, *arguments), Future):
-                outcome.add_done_callback(partial(_copy_outcome, future))
-                self._commit()
+            if requests > 1:
+                self._repeat_alone(future, operation, arguments)
             else:
-                future.set_result(outcome)
+                future.set_exception(Unavailable(f"{fault}; nothing was changed"))
         # A line that is back in its place may be what a later waiter wants.
         self.queues.to_serve.update(dict.fromkeys(self._waiters))
-        if isinstance(outcome := self.run(lambda: 0), Future):
-            # Nobody awaits this one, and its failure is logged where it happens.
-            outcome.add_done_callback(Future.exception)
+        self.run_unawaited(no_operation)
+
+    def _repeat_alone(
+        self, future: Future[Result], operation: Operation, arguments: Arguments
+    ) -> None:
+        """Do an undone operation again, commit it at once, and give its outcome to `future`."""
+        if operation == self._take_or_wait:
+            operation = self._wait_again
+        if isinstance(outcome := self.run(operation, *arguments), Future):
+            outcome.add_done_callback(partial(_copy_outcome, future))
+            self._commit()
+        else:
+            future.set_result(outcome)
 
 
 def _copy_outcome(future: Future[Result], source: Future[Result]) -> None:

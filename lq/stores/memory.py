@@ -1,4 +1,9 @@
-"""The in-memory store: the queues, their waiters, and the timer that ends leases and delays."""
+"""The in-memory store: the queues, their waiters, and the timer that ends leases and delays.
+
+Every operation goes through `run`, which never yields to the event loop, and so is atomic. It does
+the operation, gives lines to the clients that wait for them, sets the timer, and calls `finish`.
+An exception on the way may leave the queues half changed, so it ends the server.
+"""
 
 import asyncio
 import os
@@ -31,6 +36,11 @@ Arguments = tuple[Any, ...]
 P = ParamSpec("P")
 
 
+def no_operation() -> int:
+    """Stands in for an operation, where `run` is only to serve the waiters and set the timer."""
+    return 0
+
+
 def _atomic(
     operation: Callable[Concatenate[Queues, P], Result],
 ) -> Callable[Concatenate["MemoryStore", P], Outcome]:
@@ -53,9 +63,12 @@ class MemoryStore(Store):
         self.identity = os.urandom(12).hex()
         self.timeline = Timeline()
         self.queues = Queues()
+        # For each queue, the takes that wait for a line, in order of arrival.
         self._waiters: dict[bytes, OrderedDict[Future[Result], tuple[Take, Wait]]] = {}
         self._expiry_timer: asyncio.TimerHandle | None = None
-        self._expiry_due = self._no_expiry_before = 0.0
+        self._expiry_due = 0.0
+        # DurableStore puts expiries off after a failed commit.
+        self._no_expiry_before = 0.0
         self._expiries = 0
         self._has_just_stalled = False
 
@@ -100,6 +113,7 @@ class MemoryStore(Store):
         return outcome
 
     def answer_waiter(self, future: Future[Result], lines: Lines, take: Take, wait: Wait) -> None:
+        """Give a waiter the lines of its take. DurableStore holds them back until a commit."""
         future.set_result(lines)
 
     def _take_or_wait(self, take: Take, wait: Wait) -> Outcome:
@@ -132,10 +146,12 @@ class MemoryStore(Store):
             for future, (take, wait) in self._waiters.get(name, {}).items():
                 if name not in queues.by_name:
                     break
-                is_gone = wait.is_over()
-                if (lines := [] if is_gone else queues.take(take)) or is_gone:
-                    self.answer_waiter(future, lines, take, wait)
-                    served.append(future)
+                if wait.is_over():
+                    lines: Lines = []
+                elif not (lines := queues.take(take)):
+                    continue
+                self.answer_waiter(future, lines, take, wait)
+                served.append(future)
             for future in served:
                 self._forget(name, future)
 
@@ -149,17 +165,18 @@ class MemoryStore(Store):
         self._expiry_timer = asyncio.get_running_loop().call_later(due - now(), self._expire)
         self._expiry_due = due
 
-    def grant_grace(self) -> None:
-        if isinstance(outcome := self.run(self.queues.grant_grace), Future):
-            # Nobody awaits this one, and its failure is logged where it happens.
+    def run_unawaited(self, operation: Operation) -> None:
+        """Do an operation that no client asked for. A failed commit is logged where it happens."""
+        if isinstance(outcome := self.run(operation), Future):
             outcome.add_done_callback(Future.exception)
 
     def _expire(self) -> None:
         self._expiry_timer = None
-        self._has_just_stalled = now() > self._expiry_due + STALL and not self._has_just_stalled
+        is_late = now() > self._expiry_due + STALL
+        self._has_just_stalled = is_late and not self._has_just_stalled
         if self._has_just_stalled:
-            self.grant_grace()
-        outcome = self.run(self.queues.expire if now() >= self._no_expiry_before else lambda: 0)
+            self.run_unawaited(self.queues.grant_grace)
+        outcome = self.run(self.queues.expire if now() >= self._no_expiry_before else no_operation)
         if isinstance(outcome, Future):
             outcome.add_done_callback(self._count_expiries)
         elif isinstance(outcome, int):

@@ -1,4 +1,8 @@
-"""What each operation does to the queues in memory: the rules of leases, delays and reports."""
+"""What each operation does to the queues in memory: the rules of leases, delays and reports.
+
+base.py states the rules. The Lua script in redis/ implements them a second time, so a change here
+needs its twin there. The tests put the same requests to both.
+"""
 
 import os
 import time
@@ -22,6 +26,7 @@ from runutils.lq.stores.base import (
 )
 from runutils.lq.stores.queues import NO_STATE, LoggedQueues, Queue, State, States
 
+# The bytes that a list takes for each line that it shares with a queue.
 REFERENCE_MEMORY = 8
 # After this many expiries in a row, the event loop gets a turn to serve clients.
 _EXPIRIES_AT_ONCE = 2000
@@ -72,7 +77,8 @@ def _select(queue: Queue, among: Lines | None, holder: bytes | None = None) -> I
 def _delayed(state: State, deadline: float, name: bytes) -> State:
     """Add a delay to a state, unless it has a lease, a retry's delay, or one that ends sooner."""
     is_retry = state.deadline and state.report
-    if state.holder is not None or is_retry or 0 < state.deadline <= deadline:
+    is_due_sooner = 0 < state.deadline <= deadline
+    if state.holder is not None or is_retry or is_due_sooner:
         return state
     return state._replace(deadline=deadline, source=name)
 
@@ -86,6 +92,21 @@ def _lapsed(state: State, lease: State, is_added_again: bool) -> State:
         started=lease.started,
         lapsed_holder=lease.holder or b"",
         is_added_again=is_added_again,
+    )
+
+
+def _reclaimed(lapsed: State, source: bytes, expiries: int, report: bytes) -> State:
+    """Return the state of a line that has its lapsed lease back, for the length of the grace."""
+    return State(
+        expiries=expiries,
+        deadline=now() + base.GRACE,
+        source=source,
+        tries=lapsed.tries,
+        dead=lapsed.dead,
+        holder=lapsed.lapsed_holder,
+        report=report,
+        host=lapsed.host,
+        started=lapsed.started,
     )
 
 
@@ -118,8 +139,10 @@ class Queues(LoggedQueues):
         if length + len(lines) * base.LINE_MEMORY <= base.PART_SIZE:
             return list(entries)
         # Only references are copied, and they keep the listing atomic.
-        memory = len(lines) * REFERENCE_MEMORY * (1 + with_reports)
-        return Parts(base.in_parts(entries), memory, queue.memory, None if with_reports else length)
+        references = len(lines) * REFERENCE_MEMORY
+        if with_reports:
+            return Parts(base.in_parts(entries), memory=2 * references, shared=queue.memory)
+        return Parts(base.in_parts(entries), memory=references, shared=queue.memory, length=length)
 
     def add(self, name: bytes, lines: Lines, placement: Placement = base.AT_THE_END) -> int:
         lines = _unique(lines)
@@ -153,6 +176,7 @@ class Queues(LoggedQueues):
         return self.insert(name, self._absent(name, lines))
 
     def _put_first(self, name: bytes, lines: Lines) -> int:
+        """Put the lines in front, and return how many are new. The others keep their states."""
         moved = list(_select(self._queue(name), lines))
         states = self.delete(self._queue(name), moved)
         self.insert(name, lines, first=True)
@@ -160,6 +184,7 @@ class Queues(LoggedQueues):
         return len(lines) - len(moved)
 
     def _delay(self, name: bytes, lines: Lines, deadline: float) -> int:
+        """Keep the lines in NAME.delayed until the deadline. Return how many had none before."""
         self._append(name + DELAYED, lines)
         queue, shared = self._queue(name + DELAYED), State(deadline=deadline, source=name)
         old = list(map(queue.state, lines))
@@ -206,7 +231,12 @@ class Queues(LoggedQueues):
         return list(_with_reports(lines, states) if take.with_reports else lines)
 
     def _admit(self, take: Take, target: bytes, lines: Lines, had: dict[bytes, State]) -> Lines:
-        """Return the moved lines that are to arrive, so that none both waits and is delayed."""
+        """Return the moved lines that are to arrive, so that none both waits and is delayed.
+
+        - Lines that are to be delayed all arrive, and leave `target`.
+        - Lines from the target's NAME.failed all arrive, and their delays end.
+        - Any other line that is delayed stays out, unless it was leased from `target`.
+        """
         if take.delay:
             self.remove(target, lines)
             return lines
@@ -224,7 +254,10 @@ class Queues(LoggedQueues):
         ]
 
     def _reclaim(self, running: bytes, lines: Lines | None, holder: bytes | None) -> None:
-        """Undo the expiry of those of the lines whose lease to `holder` has lapsed."""
+        """Undo the expiry of those of the lines whose lease to `holder` has lapsed.
+
+        The expiry left such a line in NAME, or in NAME.failed if it was the last of its tries.
+        """
         if not (lines and holder and running.endswith(RUNNING)):
             return
         name = running.removesuffix(RUNNING)
@@ -241,21 +274,30 @@ class Queues(LoggedQueues):
                 self.delete(failed, [line])
             else:
                 continue
-            terms = now() + base.GRACE, name, old.tries, old.dead, holder
             self.insert(running, [line])
-            state = State(expiries, *terms, report, old.host, old.started)
-            self.update(self.by_name[running], [(line, state)])
+            self.update(self.by_name[running], [(line, _reclaimed(old, name, expiries, report))])
 
     def _choose(self, queue: Queue, take: Take) -> Lines:
-        source, target, most, lease, among, holder = take[:6]
-        leases = self._queue(target) if lease and target and target != source else _EMPTY
-        if among is not None:
+        """Return the lines that the take gets from `queue`. It has one of three kinds of source:
+
+        - the lines that it names, in their order;
+        - the queue without the lines that a lease rules out, which a bookmark skips quickly;
+        - the whole queue, from its head.
+        """
+        most, holder, target = take.most, take.holder, take.target
+        # A line that has a lease in the target cannot get a second.
+        leases = self._queue(target) if take.lease and target and target != take.source else _EMPTY
+        if take.among is not None:
             if leases.states:
                 leases.bookmark_for(queue)  # So that the end of a lease there wakes a waiter here.
-            return list(islice(filterfalse(leases.is_leased, _select(queue, among, holder)), most))
-        if leases.states or holder == b"":
-            lines = queue.not_leased_in(leases if leases.states else queue)
+            named = _select(queue, take.among, holder)
+            return list(islice(filterfalse(leases.is_leased, named), most))
+        if leases.states:
+            lines = queue.not_leased_in(leases)
+        elif holder == b"":
+            lines = queue.not_leased_in(queue)
         elif holder is None and (most or 1) == 1:
+            # The commonest request. The slot at the head is never empty.
             return queue.slots[queue.head : queue.head + 1]  # type: ignore[return-value]
         else:
             lines = queue.lines_from(queue.head)
@@ -264,7 +306,14 @@ class Queues(LoggedQueues):
         return list(islice(lines, most or 1))
 
     def _arrivals(self, take: Take, name: bytes, lines: Lines, had: dict[bytes, State]) -> States:
-        """Yield the state that each taken line gets in the queue `name`, given the one it had."""
+        """Yield the state that each taken line gets in the queue `name`, given the one it had.
+
+        Its report is the take's, or else the one that it brings, or else the one that it has there
+        already. Settling a line clears that last one, which is of an earlier run.
+
+        The rest of its state is the take's lease, or else the take's delay, or else as it was
+        there. Settling a line also ends the chance to reclaim it.
+        """
         queue, lease, target = self.by_name[name], take.lease, name.removesuffix(DELAYED)
         started = now()
         deadline = started + (lease.seconds if lease else take.delay)
@@ -278,8 +327,10 @@ class Queues(LoggedQueues):
             # Taking a leased line acknowledges it, which resets its count of expiries.
             expiries = 0 if was_leased else old.expiries
             if lease:
-                terms = deadline, take.source, lease.tries, lease.dead, lease.holder
-                state = State(expiries, *terms, report, lease.host, started)
+                source, (_, tries, dead, holder, host) = take.source, lease
+                state = State(
+                    expiries, deadline, source, tries, dead, holder, report, host, started
+                )
             elif take.delay and state.holder is None:
                 state = State(expiries, deadline, target)
             elif is_settled and state.lapsed_holder:
@@ -287,7 +338,10 @@ class Queues(LoggedQueues):
             yield line, state if state.report == report else state._replace(report=report)
 
     def _settle(self, line: bytes, old: State, target: bytes) -> bool:
-        """If a leased line arrives in NAME.done or NAME.failed, remove it from the other one."""
+        """If a leased line arrives in NAME.done or NAME.failed, take it out of the other one.
+
+        Return whether it is such a line.
+        """
         done, failed = old.source + DONE, old.source + FAILED
         if old.holder is None or target not in (done, failed):
             return False
@@ -316,22 +370,36 @@ class Queues(LoggedQueues):
         leases = 0
         for queue, line in islice(self.due_by(now()), _EXPIRIES_AT_ONCE):
             old = self.delete(queue, [line])[line]
-            was_leased = old.holder is not None
-            name, expiries, report = old.source, old.expiries + was_leased, old.report
-            if 0 < old.tries <= expiries:
-                name, expiries, report = old.dead, 0, b'{"expiries":%d}' % expiries
-                self._settle(line, old, name)
-            was_there = not self._append(name, [line])
-            state = self.by_name[name].state(line)
-            if not state.deadline and was_leased and old.host:
-                state = _lapsed(state, old, was_there)
-            elif state.lapsed_holder:
-                state = state._replace(is_added_again=True)
-            if state.holder is not None or not expiries:
-                expiries = state.expiries
-            state = state._replace(expiries=expiries, report=report or state.report)
-            self.update(self.by_name[name], [(line, state)])
-            leases += was_leased
-            event = "lease expired" if was_leased else "delay ended"
+            name = self._send_back(line, old)
+            if old.holder is None:
+                event = "delay ended"
+            else:
+                event = "lease expired"
+                leases += 1
             messages.log(f"{event}; moved to {os.fsdecode(name)}: {os.fsdecode(line)}")
         return leases
+
+    def _send_back(self, line: bytes, old: State) -> bytes:
+        """Add a line whose lease or delay has ended to its source, and return that queue's name.
+
+        If it has used up its tries, it goes to the queue for dead lines instead.
+        """
+        was_leased = old.holder is not None
+        name, report = old.source, old.report
+        expiries = old.expiries + 1 if was_leased else old.expiries
+        if old.tries and expiries >= old.tries:
+            name, expiries, report = old.dead, 0, b'{"expiries":%d}' % expiries
+            self._settle(line, old, name)
+        was_there = not self._append(name, [line])
+        queue = self.by_name[name]
+        state = queue.state(line)
+        if was_leased and old.host and not state.deadline:
+            state = _lapsed(state, old, is_added_again=was_there)
+        elif state.lapsed_holder:
+            state = state._replace(is_added_again=True)
+        if expiries and state.holder is None:
+            state = state._replace(expiries=expiries)
+        if report:
+            state = state._replace(report=report)
+        self.update(queue, [(line, state)])
+        return name

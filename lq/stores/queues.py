@@ -1,6 +1,9 @@
-"""The queues in memory, the four ways in which they change, and the log of uncommitted changes.
+"""The queues in memory, and the log of their uncommitted changes.
 
-The data file writes its statements from the log, and a commit that fails is undone from it.
+Queues change in four ways only: `insert`, `delete`, `update` and `drop`. Each takes effect at once,
+and appends to the log what it did and what was there before. The data file writes its statements
+from that log. The store then empties it, with `keep` if the commit worked and with `undo` if not.
+A queue exists only while it has a line.
 """
 
 import heapq
@@ -13,7 +16,9 @@ from typing import Literal, NamedTuple
 
 from runutils.lq.stores.base import LINE_MEMORY, Lines
 
+# About how many bytes these take: an entry of the heap of deadlines, and a queue with no lines.
 _DEADLINE_MEMORY = 80
+_QUEUE_MEMORY = 1000
 
 
 class State(NamedTuple):
@@ -36,6 +41,7 @@ class State(NamedTuple):
     is_added_again: bool = False
 
     def memory(self) -> int:
+        """About how many bytes a line takes for having this state."""
         if self is NO_STATE:
             return 0
         # Lines that are delayed together share one state, and take only a dict entry each.
@@ -57,6 +63,7 @@ class Bookmark:
     freed: list[int]
 
     def free(self, position: int) -> None:
+        """Note that the line at this position has lost its lease in the other queue."""
         at = bisect_left(self.freed, position)
         if self.start <= position < self.end and self.freed[at : at + 1] != [position]:
             self.freed.insert(at, position)
@@ -76,7 +83,7 @@ class Queue:
         self.slots: list[bytes | None] = []
         self.order = array("q")
         self.head = 0
-        self.memory = 1000 + len(name)
+        self.memory = _QUEUE_MEMORY + len(name)
         # One for each queue whose takes must skip the lines that are leased in this one.
         self.bookmarks: dict[bytes, Bookmark] = {}
 
@@ -138,12 +145,21 @@ class Queue:
 
 Kind = Literal["insert", "delete", "update", "drop"]
 States = Iterable[tuple[bytes, State]]
-# The lines and their positions; then their states, and the queue's head and memory, from before.
-# It is a plain tuple, as every request makes one and a NamedTuple is slow to make.
-Change = tuple[Kind, Queue, Lines, Sequence[int], States, int, int]
+# An entry of the log. It is a plain tuple, as each request makes one and a NamedTuple is slower.
+Change = tuple[
+    Kind,
+    Queue,
+    Lines,  # The lines that changed. A drop lists none, as its queue still has them.
+    Sequence[int],  # Their positions.
+    States,  # Their states before the change.
+    int,  # The queue's head before the change.
+    int,  # The queue's memory before the change.
+]
 
 
 class LoggedQueues:
+    """All the queues by name, with their deadlines and their use of memory."""
+
     def __init__(self) -> None:
         self.by_name: dict[bytes, Queue] = {}
         self.log: list[Change] = []
@@ -191,7 +207,8 @@ class LoggedQueues:
         if state is NO_STATE:
             del queue.states[line]
         self._count_memory(queue, state.memory() - old.memory())
-        self._stale += bool(old.deadline)
+        if old.deadline:
+            self._stale += 1
         if state.deadline:
             heapq.heappush(self.deadlines, (state.deadline, queue.positions[line], queue.name))
 
@@ -291,8 +308,11 @@ class LoggedQueues:
     def due_before(self, time: float) -> list[tuple[Queue, bytes]]:
         """Return the lines whose deadlines are before `time`, earliest first, changing nothing."""
         entries = sorted({entry for entry in self.deadlines if entry[0] < time})
-        lines = ((entry[2], self._line_due(*entry)) for entry in entries)
-        return [(self.by_name[name], line) for name, line in lines if line is not None]
+        return [
+            (self.by_name[name], line)
+            for deadline, position, name in entries
+            if (line := self._line_due(deadline, position, name)) is not None
+        ]
 
     def undo(self) -> None:
         """Undo all the changes in the log."""
@@ -323,7 +343,7 @@ class LoggedQueues:
     def keep(self) -> None:
         """Make the logged changes final, and give back the memory that they left unused."""
         while self.log:
-            queue = self.log.pop()[1]
+            _, queue, _, _, _, _, _ = self.log.pop()
             if len(queue.slots) > 2 * len(queue.positions) + 64 and queue.positions:
                 queue.compact()
         if self._stale > len(self.deadlines) // 2 + 500:

@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+# The reserve grows and shrinks by multiples of this many bytes.
 STEP = 128 * 1024
 _LEAST = 2 * STEP
 _MOST_HELD = 16 * 1024 * 1024
@@ -44,8 +45,9 @@ class Reserve:
             disk = os.statvfs(self._directory)
         except OSError:
             return True  # The write will tell.
+        available = disk.f_bavail * disk.f_frsize + self.size
         # Some file systems have no size to report.
-        if disk.f_blocks and disk.f_bavail * disk.f_frsize + self.size < room + added + STEP:
+        if disk.f_blocks and available < room + added + STEP:
             return False
         before, wanted = self.size, min(room, _MOST_HELD)
         if before < wanted:
@@ -63,6 +65,7 @@ class Reserve:
 
     @contextmanager
     def lending(self, size: int) -> Iterator[None]:
+        """Free this many bytes for a while, and then take back as many as the disk has left."""
         before = self.size
         self._resize(max(before - size, 0))
         try:

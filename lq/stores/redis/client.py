@@ -1,4 +1,10 @@
-"""The connections to Redis: one runs the Lua script, and the other receives wake-ups."""
+"""The connections to Redis: one runs the Lua script, and the other receives wake-ups.
+
+Calls are sent in the order in which they are made, and all that are waiting share a round trip. A
+call is repeated once, on a new connection, only if Redis says that it has not run: the script was
+missing, or the primary has become a replica. A call whose reply is lost is never repeated, as it
+might take a second line. Its caller learns that it may or may not have been done.
+"""
 
 import asyncio
 import os
@@ -43,8 +49,10 @@ def _encode(request: Request) -> Iterator[bytes | str | float]:
     for name, value in request.items():
         if isinstance(value, list):
             yield from (name, b"\n".join(dict.fromkeys(value)))
+        elif value is True:
+            yield from (name, 1)
         elif value or isinstance(value, bytes):
-            yield from (name, 1 if value is True else value)
+            yield from (name, value)
 
 
 def split(text: bytes) -> Lines:
@@ -73,6 +81,7 @@ class Call:
     is_repeat: bool = False
 
     def answer(self, result: Any) -> None:
+        """Give each caller the result, or its own line of a shift, or the exception."""
         result = split(result) if isinstance(result, bytes) else result
         for at, reply in enumerate(self.replies):
             if reply.done():
@@ -160,6 +169,7 @@ class Client:
             await self._disconnect()
 
     async def _connect(self) -> Connection:
+        """Return the open connection, or a new one to the primary with the script loaded."""
         # An idle connection is readable only if Redis has closed it.
         with suppress(*FAULTS):
             if self._connection and not await self._connection.can_read():
@@ -197,7 +207,8 @@ class Client:
                     self.was_away = False
             except exceptions.ResponseError as error:
                 result = explain(error, was_sent=True)
-                is_demoted |= isinstance(error, DEMOTED)
+                if isinstance(error, DEMOTED):
+                    is_demoted = True
                 has_not_run = isinstance(error, (exceptions.NoScriptError, *DEMOTED))
                 if has_not_run and not self._sent[0].is_repeat:
                     self._sent[0].is_repeat = True
@@ -214,6 +225,7 @@ class Client:
             self._sent.popleft().answer(explain(error, was_sent=True))
 
     def _fail(self, error: BaseException) -> None:
+        """Fail the calls that were sent, and those that wait unless they still have a chance."""
         had_sent = bool(self._sent)
         self._fail_sent(error)
         # After a cut the others may try a new connection. After a timeout they have waited enough.
@@ -225,6 +237,7 @@ class Client:
             self._waiting.popleft().answer(fault)
 
     async def _listen(self) -> None:
+        """Stay subscribed to wake-ups, and keep `outage` up to date."""
         while True:
             try:
                 pool = ConnectionPool(**await self._address.find())

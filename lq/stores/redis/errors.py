@@ -24,12 +24,19 @@ class Unreachable(Unavailable):
 
 
 def cause_of(error: BaseException) -> str:
+    """Return the error's message as one line, without the arguments that Redis quotes."""
     # Redis quotes the arguments of a command that it lacks, and those may be the password.
     cause = re.split(" script: |, with args beginning", str(error))[0]
     return " ".join(cause.split()).rstrip(".") or "no answer"
 
 
 def explain(error: BaseException, *, was_sent: bool) -> Unavailable:
+    """Return the failure to report for a call. Its class says what the caller may do:
+
+    - Misconfigured: nothing, until an administrator acts;
+    - Unreachable: repeat the call, which has not run;
+    - any other Unavailable: tell the client, as the call was refused or may have run.
+    """
     if isinstance(error, Unavailable):
         return error
     text = cause_of(error)
@@ -38,14 +45,19 @@ def explain(error: BaseException, *, was_sent: bool) -> Unavailable:
     if isinstance(error, DEMOTED):
         return Unreachable("it is a read-only replica")
     if isinstance(error, exceptions.ResponseError):
-        if text.startswith(("LQUNFIT", "DB index", "The user executing", "ACL failure")):
-            return Misconfigured(f"cannot use Redis: {text.removeprefix('LQUNFIT ')}")
-        if isinstance(error, exceptions.OutOfMemoryError) or "OOM " in text:
-            return Unavailable(f"Redis is out of memory: {text}; nothing was changed")
-        if "LQREFUSED " in text:
-            reason = text.partition("LQREFUSED ")[2]
-            return Unavailable(f"cannot use Redis: {reason}; nothing was changed")
-        return Unavailable(f"Redis refused: {text}")
+        return _explain_refusal(error, text)
     if isinstance(error, exceptions.BusyLoadingError) or not was_sent:
         return Unreachable(text)
     return Unavailable(f"Redis is unavailable: {text}; the request may or may not have been done")
+
+
+def _explain_refusal(error: exceptions.ResponseError, text: str) -> Unavailable:
+    """The script's own errors have LQUNFIT for an unusable Redis, and LQREFUSED for one write."""
+    if text.startswith(("LQUNFIT", "DB index", "The user executing", "ACL failure")):
+        return Misconfigured(f"cannot use Redis: {text.removeprefix('LQUNFIT ')}")
+    if isinstance(error, exceptions.OutOfMemoryError) or "OOM " in text:
+        return Unavailable(f"Redis is out of memory: {text}; nothing was changed")
+    if "LQREFUSED " in text:
+        reason = text.partition("LQREFUSED ")[2]
+        return Unavailable(f"cannot use Redis: {reason}; nothing was changed")
+    return Unavailable(f"Redis refused: {text}")

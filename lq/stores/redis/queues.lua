@@ -1,4 +1,5 @@
--- Queues, with the leases, delays and reports of their lines.
+-- Queues, with the leases, delays and reports of their lines. docs/formats.md lists the keys.
+-- The rules are those of base.py, which operations.py implements for the other stores.
 local FORMAT, EXPIRIES_AT_ONCE = "3", 5000
 -- As GRACE in base.py, which has the rules.
 local GRACE_SECONDS = 3
@@ -39,13 +40,28 @@ local function states_in(name)
   end
 end
 
+-- A state is stored as a list of its fields, in the order in which `states_in` unpacks them. The
+-- list ends early, or has false, where a field does not apply. The four kinds of state follow.
 local function set_state(name, line, ...)
   write("HSET", key_of("marks", name), line, cmsgpack.pack({...}))
 end
 
+local function set_expiries(name, line, expiries) set_state(name, line, expiries) end
+
+local function set_delayed(name, line, expiries, source)
+  local tries, dead, holder = 0, "", false
+  set_state(name, line, expiries, source, tries, dead, holder)
+end
+
+local function set_leased(name, line, expiries, source, lease)
+  set_state(name, line, expiries, source, lease.tries, lease.dead, lease.holder, lease.host,
+    lease.started)
+end
+
 local function set_lapsed(name, line, expiries, lease, is_added_again)
-  set_state(name, line, expiries, false, lease.tries, lease.dead, false, lease.host, lease.started,
-    lease.holder or lease.lapsed_holder, is_added_again)
+  local source, holder, lapsed_holder = false, false, lease.holder or lease.lapsed_holder
+  set_state(name, line, expiries, source, lease.tries, lease.dead, holder, lease.host,
+    lease.started, lapsed_holder, is_added_again)
 end
 
 -- Reserves `count` positions and returns the last.
@@ -61,6 +77,7 @@ end
 local function add(name, lines, in_front, last)
   if #lines == 0 then return end
   last = last or reserve(#lines)
+  -- Lines in front get negative scores, so that those added later come before those added earlier.
   local before = in_front and -last - 1 or last - #lines
   for first = 1, #lines, BATCH do
     local arguments = {in_front and "CH" or "NX"}
@@ -95,7 +112,7 @@ local function delay(name, line, state, expiries, seconds)
   local due = is_delayed(state) and call("ZSCORE", leases, lease_member(place, line))
   if due and tonumber(due) <= now + seconds * 1000 then return end
   if state.holder then pcall(on_lease_end, place, line) end
-  set_state(place, line, expiries, name, 0, "", false)
+  set_delayed(place, line, expiries, name)
   set_deadline(place, line, seconds)
 end
 
@@ -132,7 +149,9 @@ end
 local function other_outcome(state, target)
   if not state.holder then return nil end
   local done, failed = state.source .. ".done", state.source .. ".failed"
-  return target == done and failed or target == failed and done or nil
+  if target == done then return failed end
+  if target == failed then return done end
+  return nil
 end
 
 -- Gives a line the report that it brings. Settling it with none clears that of an earlier run.
@@ -144,6 +163,12 @@ local function bring_report(name, line, report, is_settled)
   end
 end
 
+-- Sends a line back to its source or, if it has used up its tries, to the queue for dead lines.
+-- What it then remembers depends on the case:
+-- - If it has a lease or a delay there already, that state stays.
+-- - A worker's lease is kept as lapsed, so that the worker can reclaim it.
+-- - If an earlier lease of the line has lapsed there, the line counts as added again.
+-- - Any other line keeps only its count of expiries.
 local function end_lease_or_delay(name, line, state)
   local expiries = state.expiries + (state.holder and 1 or 0)
   local is_dead = state.tries > 0 and expiries >= state.tries
@@ -161,7 +186,7 @@ local function end_lease_or_delay(name, line, state)
   elseif there.lapsed_holder then
     set_lapsed(target, line, there.expiries, there, true)
   elseif not is_dead and expiries > 0 then
-    set_state(target, line, expiries)
+    set_expiries(target, line, expiries)
   end
 end
 
@@ -186,7 +211,8 @@ local function reclaim(running, line, holder)
   end
   add(running, {line})
   bring_report(running, line, report)
-  set_state(running, line, expiries, name, old.tries, old.dead, holder, old.host, old.started)
+  old.holder = holder
+  set_leased(running, line, expiries, name, old)
   set_deadline(running, line, GRACE_SECONDS)
   commit()
 end

@@ -20,6 +20,7 @@ class Stamps:
     def on_new_connection(self) -> None:
         """Have its first change begin an era, as it may lead to older data."""
         self._connection_id = os.urandom(6).hex()
+        # The highest revision that it has seen, counted from its first change.
         self._highest: int | None = None
 
     def new_era(self) -> str:
@@ -27,6 +28,13 @@ class Stamps:
         return f"{self._highest or 'new'}-{self._connection_id}"
 
     def read(self, stamp: bytes) -> None:
+        """Take in a stamp, which has four lines:
+
+        - the store's identity;
+        - "changed" if this run changed a queue, and else nothing;
+        - the latest revision, if there is one;
+        - "eras" and the start of each era, if the operation reports those.
+        """
         identity, changed, revision, eras = stamp.decode("ascii", "replace").split("\n")
         if identity != self.identity:
             self.identity, self._witness = identity, history.Witness()
@@ -39,6 +47,7 @@ class Stamps:
                 self._highest = latest.number
 
     def _check(self, found: list[history.Revision]) -> None:
+        """Keep the history, and say so if it lacks a change that we have seen."""
         self.timeline.history = found
         if self._witness.misses_any(self._witness.seen(), found):
             self.timeline.went_back_at = time.monotonic()

@@ -4,6 +4,7 @@
 
 -- What a line of a reply takes in lq, besides its text.
 local LINE_MEMORY = 64
+local OLDER_FORMATS = {["1"] = true, ["2"] = true}
 local SUFFIXES = {".running", ".delayed", ".done", ".failed"}
 
 local function split(text)
@@ -200,7 +201,7 @@ function operations.replace(name, request)
     if state.lapsed_holder then
       set_lapsed(name, line, state.expiries, state, true)
     elseif report and state.expiries > 0 then
-      set_state(name, line, state.expiries)
+      set_expiries(name, line, state.expiries)
     end
   end
   return #lines
@@ -244,22 +245,31 @@ local function admit(source, target, lines, request)
   end)
 end
 
--- Puts lines that are being removed from `source` into the request's target. A request for a lease
--- has `seconds`, and names the lease's holder `new_holder`.
+-- Returns the lease that a take asks for, if any.
+local function lease_in(request)
+  if not request.seconds then return nil end
+  local host = request.host ~= "" and request.host or nil
+  return {
+    tries = tonumber(request.tries) or 0, dead = request.dead, holder = request.new_holder,
+    host = host, started = host and math.floor(now),
+  }
+end
+
+-- Puts lines that are being removed from `source` into the request's target.
 local function move(source, lines, request)
   local place = request.delay and request.target .. ".delayed" or request.target
   local state_of, report_of, state_there = states_in(source), reports_in(source), states_in(place)
-  local tries, dead, other_queue, settled = tonumber(request.tries) or 0, request.dead, nil, {}
-  if not request.seconds then lines = admit(source, request.target, lines, request) end
+  local lease = lease_in(request)
+  -- The lines that must leave the queue of the other outcome.
+  local other_queue, settled = nil, {}
+  if not lease then lines = admit(source, request.target, lines, request) end
   add(place, lines)
   for _, line in ipairs(lines) do
     local state = state_of(line)
     -- Taking a leased line acknowledges it, which resets its count of expiries.
     local expiries = state.holder and 0 or state.expiries
-    if request.seconds then
-      local host = request.host ~= "" and request.host or nil
-      set_state(place, line, expiries, source, tries, dead, request.new_holder, host,
-        host and math.floor(now))
+    if lease then
+      set_leased(place, line, expiries, source, lease)
       set_deadline(place, line, request.seconds)
     elseif request.delay then
       -- This delay replaces any that the line has there.
@@ -267,7 +277,7 @@ local function move(source, lines, request)
       if place == source or is_delayed(there) then there = NO_STATE end
       delay(request.target, line, there, expiries, request.delay)
     end
-    local keeps_report = request.seconds or request.delay or state.holder
+    local keeps_report = lease or request.delay or state.holder
     local other = other_outcome(state, place)
     if other and state_there(line).lapsed_holder then write("HDEL", key_of("marks", place), line) end
     bring_report(place, line, request.report or keeps_report and report_of(line), other)
@@ -283,7 +293,7 @@ end
 function operations.take(name, request)
   local target, blocker = request.target, nil
   local state_there = request.seconds and target and target ~= name and states_in(target)
-  request.most = request.most or not request.among and 1
+  if not (request.most or request.among) then request.most = 1 end
   local lines = select_lines(name, request, function(line)
     if not (state_there and state_there(line).holder) then return true end
     blocker = target
@@ -333,31 +343,47 @@ local has_info = type(info) == "string"
 -- Returns 1 if Redis shows us its settings.
 function operations.inspect() return has_info and 1 or 0 end
 
-local policy = has_info and string.match(info, "\nmaxmemory:[1-9].-\nmaxmemory_policy:(allkeys%S+)")
-if policy then
-  return redis.error_reply("LQUNFIT its maxmemory-policy " .. policy ..
-    " evicts whole queues: set it to noeviction")
+-- Returns an error if this Redis must not be used.
+local function unfitness()
+  local policy = has_info
+    and string.match(info, "\nmaxmemory:[1-9].-\nmaxmemory_policy:(allkeys%S+)")
+  if policy then
+    return redis.error_reply("LQUNFIT its maxmemory-policy " .. policy ..
+      " evicts whole queues: set it to noeviction")
+  end
+  if format and format ~= FORMAT and not OLDER_FORMATS[format] then
+    return redis.error_reply("LQUNFIT the keys under " .. prefix .. " are of format " .. format ..
+      ", and this lq reads " .. FORMAT)
+  end
 end
-if format == "1" or format == "2" then
-  -- Each format only adds to the last, so the number is all that changes. It locks old servers out.
+
+-- Each format only adds to the last, so the number is all that changes. It locks old servers out.
+local function migrate()
   -- Removing first lets this succeed when Redis is out of memory.
   write("UNLINK", prefix .. "format")
   write("SET", prefix .. "format", FORMAT)
   commit()
-elseif format and format ~= FORMAT then
-  return redis.error_reply("LQUNFIT the keys under " .. prefix .. " are of format " .. format ..
-    ", and this lq reads " .. FORMAT)
 end
+
+-- Does what has become due since the last run, and reclaims the leases that the request names.
+local function catch_up(request)
+  if request.was_away then grant_grace() end
+  expire()
+  send_wake_ups()
+  if request.holder and request.among then
+    for _, line in ipairs(split(request.among)) do reclaim(request.name, line, request.holder) end
+  end
+  -- An expiry or a reclaim that is lost happens again, so it does not count.
+  has_changed_queue = false
+end
+
+-- The run starts here.
+local refusal = unfitness()
+if refusal then return refusal end
+if OLDER_FORMATS[format] then migrate() end
 local request = {}
 for i = 5, #ARGV, 2 do request[ARGV[i]] = ARGV[i + 1] end
-if request.was_away then grant_grace() end
-expire()
-send_wake_ups()
-if request.holder and request.among then
-  for _, line in ipairs(split(request.among)) do reclaim(request.name, line, request.holder) end
-end
--- An expiry or a reclaim that is lost happens again, so it does not count.
-has_changed_queue = false
+catch_up(request)
 local reply = operations[operation](request.name, request) or 0
 commit()
 if not has_written then

@@ -1,14 +1,20 @@
 """The Redis store, which several servers can share.
 
-The operations are in store.lua. This module calls them, and manages waiting clients.
+Each operation is one run of a Lua script, whose main part is store.lua. The queues are in Redis
+alone, so the crash of a server loses only its clients' connections.
+
+A script cannot block. So a take that finds no line leaves a ticket in Redis, and waits here. The
+run that later adds a line publishes the oldest ticket to its server, which then tries the take
+again. A wake-up can be lost, so each server also checks now and then that its tickets are listed.
 """
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from runutils.common.cli import exits, messages
 from runutils.lq.stores import base
@@ -27,8 +33,13 @@ from runutils.lq.stores.redis.errors import Misconfigured, Unreachable
 
 # Seconds between checks that our waiters are still listed, in case a wake-up was lost.
 FALLBACK_POLL_INTERVAL = 5.0
-# What follows the source in a plain shift of one line, which can share a run of the script.
+# The fields after the source, in a plain shift of one line. Such shifts share a run of the script.
 _SHIFTS_OF_ONE = Take(b"")[1:], Take(b"", most=1)[1:]
+
+
+class Waiter(NamedTuple):
+    queue: bytes
+    woken: asyncio.Event
 
 
 class RedisStore(base.Store):
@@ -40,8 +51,8 @@ class RedisStore(base.Store):
         self._call = self._client.call
         self.timeline = self._client.stamps.timeline
         self._numbers = count()
-        # Each waiter's queue and wake-up, by ticket: the id under which Redis lists it.
-        self._waiters: dict[bytes, tuple[bytes, asyncio.Event]] = {}
+        # By ticket: the id under which Redis lists each.
+        self._waiters: dict[bytes, Waiter] = {}
         self._leases_changed = asyncio.Event()
         self._watches_leases = False
         self._expiries = 0
@@ -100,7 +111,8 @@ class RedisStore(base.Store):
             left = most
             while after:
                 yield (lines := split(text))
-                left = left and left - len(lines)
+                if left:
+                    left -= len(lines)
                 reply = self._call("part", after=after, last=last, most=left, **request)
                 text, after, last = await reply
             yield split(text)
@@ -139,14 +151,15 @@ class RedisStore(base.Store):
         """If the lines need more memory than the call allowed, reserve that and call again."""
         reply: Any = await self._call("take", room=base.PART_SIZE, **request, **waiter)
         while isinstance(reply, list) and reply and isinstance(reply[0], int):
-            # A little more, as the queue may be growing.
+            # A list of one number is the size needed. Allow more, as the queue may be growing.
             with self.reserve(room := reply[0] * 9 // 8):
                 reply = await self._call("take", room=room, **request, **waiter)
         return reply  # type: ignore[no-any-return]
 
     async def _wait(self, request: dict[str, Any], wait: Wait) -> Result:
+        """Take lines, trying again at each wake-up, until there are some or the wait is over."""
         ticket, woken = b"%s %d" % (self._client.server_id, next(self._numbers)), asyncio.Event()
-        self._waiters[ticket] = request["name"], woken
+        self._waiters[ticket] = Waiter(request["name"], woken)
         wait.over.add_done_callback(lambda _over: woken.set())
         try:
             reply = await self._take(request, ticket=ticket)
@@ -166,15 +179,17 @@ class RedisStore(base.Store):
             del self._waiters[ticket]
 
     def _on_message(self, message: bytes | None) -> None:
+        """Act on what the script has published. None means that we may have missed anything."""
         if message is None:
-            for _, woken in self._waiters.values():
-                woken.set()
-        elif message in self._waiters:
-            self._waiters[message][1].set()
-        elif message.startswith(b"expired ") and (number := message[8:]).isdigit():
-            self._expiries += int(number)
-        if message in (None, b"lease"):
+            for waiter in self._waiters.values():
+                waiter.woken.set()
             self._leases_changed.set()
+        elif message in self._waiters:
+            self._waiters[message].woken.set()
+        elif message == b"lease":
+            self._leases_changed.set()
+        elif expired := re.fullmatch(rb"expired (\d+)", message):
+            self._expiries += int(expired[1])
 
     async def _renew_tickets(self) -> None:
         """Wake the waiters that Redis no longer lists, and those that wait for particular lines.
@@ -184,8 +199,8 @@ class RedisStore(base.Store):
         while True:
             await asyncio.sleep(FALLBACK_POLL_INTERVAL)
             by_queue: dict[bytes, Lines] = {}
-            for ticket, (name, _) in self._waiters.items():
-                by_queue.setdefault(name, []).append(ticket)
+            for ticket, waiter in self._waiters.items():
+                by_queue.setdefault(waiter.queue, []).append(ticket)
             calls = [self._call("renew", name=name, tickets=by_queue[name]) for name in by_queue]
             for reply in await asyncio.gather(*calls, return_exceptions=True):
                 for ticket in reply if isinstance(reply, list) else ():
@@ -203,7 +218,8 @@ class RedisStore(base.Store):
             await _wait_for(self._leases_changed, pause)
             is_late = pause is not None and time.monotonic() > began + pause + base.STALL
             has_just_stalled = is_late and not has_just_stalled
-            self._client.was_away |= has_just_stalled
+            if has_just_stalled:
+                self._client.was_away = True
             self._watches_leases, pause = bool(self._waiters), None
             if self._waiters:
                 try:

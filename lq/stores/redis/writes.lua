@@ -1,6 +1,11 @@
--- The first of the files that make up the Redis store's script: client.py joins them.
+-- The first of the files that make up the Redis store's script. client.py joins them in this order,
+-- and each sees the locals of those before it: writes, history, waiters, queues, store.
+--
 -- Redis cannot roll a script back. So an operation only reads, and plans its writes. Each write is
 -- checked as it is planned, and `commit` then runs them all. Reads do not see planned writes.
+
+-- The arguments: the prefix of every key, the name for an era if this run begins one, how many
+-- clients share the run, and the operation. The request's names and values follow in turn.
 local prefix, new_era, callers, operation = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 local call = redis.call
 local BATCH = 1000
@@ -17,6 +22,7 @@ local function refuse(reason)
   error(redis.error_reply("LQREFUSED " .. reason))
 end
 
+-- Refuses a write that would fail for the ACL, or for the type of its key.
 local function check(command, key, ...)
   -- Redis 6 cannot tell what its ACL allows.
   if redis.acl_check_cmd and not redis.acl_check_cmd(command, key, ...) then
@@ -49,6 +55,7 @@ local function commit()
 end
 
 local clock = call("TIME")
+-- In milliseconds, by the clock of Redis, so that the servers' clocks need not agree.
 local now = clock[1] * 1000 + clock[2] / 1000
 
 local function key_of(kind, name) return prefix .. kind .. ":" .. name end
