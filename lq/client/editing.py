@@ -79,6 +79,7 @@ def _number(reply: Reply) -> int:
 
 
 def _print_total(counts: Iterable[int], verb: str) -> int:
+    """Make the requests and print the sum of their counts. A failure says how far they got."""
     total = 0
     try:
         for count in counts:
@@ -94,6 +95,7 @@ def _split(words: Iterable[str]) -> Iterable[bytes]:
 
 
 def _named_lines(words: list[str]) -> Iterator[list[bytes]]:
+    """Yield batches of the lines in the operands, and then of stdin if one of them is `-`."""
     yield from _batches([_split(word for word in words if word != "-")])
     if "-" in words:
         yield from _batches(lists.read())

@@ -17,7 +17,8 @@ def run_list(arguments: Arguments) -> int:
     form = arguments.one_of("--json", "--long")
     most = arguments.get("--lines", whole_number(1), 0)
     server, name = connection.named_queue(arguments)
-    path, query = [name, b"json"] if form else [name], {"n": most} if most else {}
+    path = [name, b"json"] if form else [name]
+    query = {"n": most} if most else {}
     text = server.request("GET", path, query, timeout=connection.BULK_TIMEOUT).body
     if form == "--long":
         rows = [_LIST_HEADINGS, *map(_row, json.loads(text))]
@@ -31,6 +32,9 @@ def run_list(arguments: Arguments) -> int:
 def _row(entry: dict[str, Any]) -> tuple[object, ...]:
     status = f"expired x{entry['expiries']}" if entry.get("expiries") else entry["status"]
     seconds = None if entry["seconds"] is None else f"{entry['seconds']:.3f}"
-    ended = entry["ended"] and f"{datetime.fromisoformat(entry['ended']).astimezone():%F %T}"
-    error = (entry.get("error") or "").strip().splitlines() or [None]
-    return status, entry["attempts"], seconds, ended, entry["host"], error[-1], entry["line"]
+    ended = None
+    if entry["ended"]:
+        ended = f"{datetime.fromisoformat(entry['ended']).astimezone():%F %T}"
+    error_lines = (entry.get("error") or "").strip().splitlines()
+    error = error_lines[-1] if error_lines else None
+    return status, entry["attempts"], seconds, ended, entry["host"], error, entry["line"]

@@ -24,6 +24,7 @@ class Settings:
         self.drain = arguments.has("--drain")
         self.retries = arguments.get("--retries", whole_number(0, _MOST), 0)
         self.retry_delay = arguments.get("--retry-delay", durations.parse, 10.0)
+        # Whether each command's stdout is held, and written as one block. See results.py.
         may_mix = self.jobs > 1 or self.retries > 0
         self.holds = may_mix and not arguments.has("--stream") and not stack.is_log(1)
         self.halt_after = arguments.get("--halt-after", whole_number(1), None)
@@ -34,9 +35,12 @@ class Settings:
         refusals.check_placeholders(self.template, unique="$$", slot="$LQ_SLOT")
 
     def command_for(self, line: bytes) -> list[str]:
+        """Return the words to run for a line, or raise Refused if it is unsafe in them."""
         self.template.check(text := os.fsdecode(line))
         return self.template.fill(text)
 
     def delay_after(self, attempt: int) -> float:
+        """Return the seconds until a retry. They double with each attempt, up to a limit."""
         doubled = self.retry_delay * 2.0 ** min(attempt - 1, 64)
-        return min(doubled * random.uniform(1, 1 + _JITTER), max(_LONGEST_DELAY, self.retry_delay))
+        longest = max(_LONGEST_DELAY, self.retry_delay)
+        return min(doubled * random.uniform(1, 1 + _JITTER), longest)

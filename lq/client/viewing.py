@@ -4,8 +4,9 @@ import json
 import os
 import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from runutils.common.cli import durations, exits, messages, table
 from runutils.common.cli.options import Arguments
@@ -33,6 +34,13 @@ _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.5
 
 
+class Sample(NamedTuple):
+    """The counts at one time, by the monotonic clock."""
+
+    taken_at: float
+    queues: Queues
+
+
 def _first_sizes(server: Server) -> dict[bytes, int]:
     """Fail at once if no server answers, which may be a typo, but wait for one that is busy."""
     try:
@@ -45,12 +53,14 @@ def run_wait(arguments: Arguments) -> int:
     server, name = connection.named_queue(arguments)
     server.watch_for_setback(messages.say)
     # One reply has all the counts, so a line that is changing state is not missed.
-    counts, pause, said = counts_of(name, _first_sizes(server)), _FIRST_PAUSE, 0
+    counts = counts_of(name, _first_sizes(server))
+    pause, last_logged = _FIRST_PAUSE, None
     while left := unfinished(counts):
-        if left != said:
+        if left != last_logged:
             messages.log(f"{left} left")
+            last_logged = left
         time.sleep(pause)
-        pause, said = min(2 * pause, _LONGEST_PAUSE), left
+        pause = min(2 * pause, _LONGEST_PAUSE)
         counts = counts_of(name, outlasting(server.sizes, server.address))
         server.check_store()
     messages.log(f"{counts['done']} done, {counts['failed']} failed")
@@ -83,11 +93,13 @@ def _locate(typed: str, token: bytes) -> tuple[Server, bytes]:
 
 
 def _queues(sizes: dict[bytes, int], name: bytes) -> Queues:
+    """Return the counts of the named queue or, if the name is empty, of every queue."""
     names = [name] if name else sorted(set(map(_base_name, sizes)))
     return {each: counts_of(each, sizes) for each in names}
 
 
 def _base_name(name: bytes) -> bytes:
+    """Return NAME for NAME.running and the like, and any other name as it is."""
     base, _, state = name.rpartition(b".")
     return base if base and os.fsdecode(state) in STATES[1:] else name
 
@@ -97,13 +109,22 @@ def _as_json(queues: Queues) -> str:
     return json.dumps(objects) + "\n"
 
 
-def _table(queues: Queues, past: tuple[float, Queues] | None = None) -> str:
-    """Render the counts. Given earlier ones and their age, add the rate and the time left."""
-    rows: list[tuple[object, ...]] = [(*_STATUS_HEADINGS, *(("RATE", "LEFT") if past else ()))]
-    for name, counts in queues.items():
-        estimate = forecast(past[1].get(name, counts), counts, past[0]) if past else ()
-        rows.append((os.fsdecode(name), *counts.values(), *estimate))
-    return table.render(rows, numbers=range(1, len(rows[0])))
+def _table(queues: Queues) -> str:
+    rows = [(os.fsdecode(name), *counts.values()) for name, counts in queues.items()]
+    return _render(_STATUS_HEADINGS, rows)
+
+
+def _table_with_forecast(oldest: Sample, latest: Sample) -> str:
+    seconds = latest.taken_at - oldest.taken_at
+    rows = []
+    for name, counts in latest.queues.items():
+        rate, left = forecast(oldest.queues.get(name, counts), counts, seconds)
+        rows.append((os.fsdecode(name), *counts.values(), rate, left))
+    return _render((*_STATUS_HEADINGS, "RATE", "LEFT"), rows)
+
+
+def _render(headings: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> str:
+    return table.render([headings, *rows], numbers=range(1, len(headings)))
 
 
 def forecast(before: Counts, now: Counts, seconds: float) -> tuple[str | None, str | None]:
@@ -120,11 +141,10 @@ def forecast(before: Counts, now: Counts, seconds: float) -> tuple[str | None, s
 
 def _watch(server: Server, name: bytes, queues: Queues, as_json: bool) -> NoReturn:
     status = Status(1)
-    samples: deque[tuple[float, Queues]] = deque(maxlen=_SAMPLES)
+    samples: deque[Sample] = deque(maxlen=_SAMPLES)
     while True:
-        now = time.monotonic()
-        samples.append((now, queues))
-        text = _table(queues, (now - samples[0][0], samples[0][1]))
+        samples.append(Sample(time.monotonic(), queues))
+        text = _table_with_forecast(oldest=samples[0], latest=samples[-1])
         if status.is_live and not as_json:
             status.show(text.split("\n"))
         else:

@@ -35,11 +35,12 @@ class Body:
         self._limits.check_body(self.size)
         if b"\0" in data:
             raise HttpError(400, "the body has a NUL byte; if it is UTF-16, save it as UTF-8")
-        whole = data.rfind(b"\n") + 1
+        whole = data.rfind(b"\n") + 1  # How many of the bytes belong to finished lines.
         if whole:
             self._split(bytes(self._unfinished) + data[:whole])
             self._unfinished.clear()
         self._unfinished += data[whole:]
+        # A BOM or a CR may yet be stripped from it.
         self._check_line(len(self._unfinished) - len(BOM_UTF8 + b"\r"))
 
     def finish(self) -> list[bytes] | None:

@@ -1,4 +1,10 @@
-"""Keeps the queues, and the bodies and replies in flight, within --max-memory."""
+"""Keeps the queues, and the bodies and replies in flight, within --max-memory.
+
+A connection opens a claim for each body, grows it as bytes arrive, pins it once the body is whole,
+and releases it when the store has answered. A long reply has a reservation until it has been sent.
+All sizes are estimates. A full server must still let clients take and remove lines, so only bodies
+that add lines are held to the limit itself. The rest share some headroom above it.
+"""
 
 import os
 import resource
@@ -23,7 +29,9 @@ _OWN_USE = 48 * MIB
 class Claim:
     """The memory that one request's body takes, from its first byte until the store is done."""
 
+    # Whether the body's lines are to stay in the store.
     adds: bool
+    # Its Content-Length, or 0 if it is chunked.
     length: int
     # Refuses the request, and releases this claim.
     evict: Callable[[HttpError], None]
@@ -31,18 +39,14 @@ class Claim:
 
 
 class Budget:
-    """Bodies that add lines must fit under the limit. Other bodies and replies may go over.
-
-    When uploads do not all fit, the one that began first goes on, so that one of them finishes.
-    """
+    """When uploads do not all fit, the one that began first goes on, so that one finishes."""
 
     def __init__(self, store: Store, limit: int, longest_line: int) -> None:
         self._store = store
         self._limit = limit
         self._headroom = max(limit // 4, 4 * min(longest_line, 4 * MIB))
-        # The memory of bodies, by whether they add lines, and that of replies.
-        self._claimed = {True: 0, False: 0}
-        self._replying = 0
+        # The memory of bodies that add lines, of those that only name some, and of replies.
+        self._adding = self._naming = self._replying = 0
         # The memory of the lines that replies share with the queues, and what the store had freed
         # when they began to. What it frees after that may live on in those replies.
         self._shared = self._freed_before = 0
@@ -100,8 +104,9 @@ class Budget:
         self._shared += shared
 
     def _free(self) -> int:
+        """Return how much of the limit is unused. It is negative while headroom is in use."""
         kept_alive = min(self._shared, self._store.memory_freed() - self._freed_before)
-        in_flight = sum(self._claimed.values()) + self._replying + kept_alive
+        in_flight = self._adding + self._naming + self._replying + kept_alive
         return self._limit - self._store.memory_used() - in_flight
 
     def _cost(self, claim: Claim, count: int, size: int) -> int:
@@ -110,7 +115,10 @@ class Budget:
         return count * _PER_NAMED_LINE + size
 
     def _resize(self, claim: Claim, size: int) -> None:
-        self._claimed[claim.adds] += size - claim.size
+        if claim.adds:
+            self._adding += size - claim.size
+        else:
+            self._naming += size - claim.size
         claim.size = size
 
     def _room_for(self, claim: Claim) -> int:
@@ -118,9 +126,10 @@ class Budget:
         free = self._free()
         if claim.adds:
             return claim.size + free
-        return max(claim.size + max(free, self._headroom - self._claimed[False]), _NEGLIGIBLE)
+        return max(claim.size + max(free, self._headroom - self._naming), _NEGLIGIBLE)
 
     def _younger_than(self, claim: Claim) -> list[Claim]:
+        """Return the uploads that began after this one and hold memory, oldest first."""
         if claim not in self._arriving:
             return []
         claims = list(self._arriving)
@@ -128,7 +137,8 @@ class Budget:
 
     def _refusal(self, claim: Claim) -> HttpError:
         cause = f"no room for these lines in {self._limit} bytes (--max-memory)"
-        return HttpError(503, f"{cause}; {'try later, or ' if claim.adds else ''}send fewer")
+        advice = "try later, or send fewer" if claim.adds else "send fewer"
+        return HttpError(503, f"{cause}; {advice}")
 
 
 def default_max_memory() -> int:
@@ -147,6 +157,7 @@ def cgroup_limits(root: Path) -> Iterator[int]:
     except OSError:
         return
     for membership in memberships:
+        # A line is ID:CONTROLLERS:GROUP, and in version 2 it names no controllers.
         controllers, _, group = membership.partition(":")[2].partition(":")
         if not controllers:
             mount, files = "sys/fs/cgroup", ["memory.max", "memory.high"]

@@ -1,4 +1,16 @@
-"""One client's connection. Its requests are answered in order, one at a time."""
+"""One client's connection. Its requests are answered in order, one at a time.
+
+A request goes through four steps, and every event ends in `_advance`, which takes the next:
+
+1. `_serve_one` reads its head, has it admitted, and gathers its body.
+2. `_perform` calls its route. The store answers at once, or later through `_on_answer`.
+3. `_reply`, or `_refuse` after an error in any step, makes the reply.
+4. `_write` sends a short reply at the end of the loop's turn, and `_write_parts` a long one.
+
+The store sees a request only once all of it has arrived, so one that is cut off changes nothing.
+The next request does not start until this one's reply is written, so a client that has gone takes
+no further lines. These are callbacks, as a task for each request would cost turns of the loop.
+"""
 
 import asyncio
 import os
@@ -26,6 +38,13 @@ LINGER = 2.0
 _BUFFER = memoryview(bytearray(64 * 1024))
 
 
+def _log_change(head: Head, result: Result) -> None:
+    """Log a request that changed a queue, with its count of lines."""
+    if not head.is_safe and (result or head.method == b"PUT"):
+        count = result if isinstance(result, int) else len(result)
+        messages.log(f"{os.fsdecode(head.method)} {os.fsdecode(head.target)}: {count}")
+
+
 class Connection(asyncio.BufferedProtocol):
     def __init__(self, service: Service, connections: set["Connection"]) -> None:
         """The connection keeps itself in `connections` for as long as it is open."""
@@ -47,6 +66,7 @@ class Connection(asyncio.BufferedProtocol):
         self._sender: asyncio.Task[None] | None = None
         # Set while the client has yet to read enough of what was written.
         self._congestion: Future[None] | None = None
+        # How many bytes the client had yet to read, at the last check for a stall.
         self._last_backlog = 0
         # Whether the connection stays open after the current reply.
         self._keeps_alive = True
@@ -54,6 +74,7 @@ class Connection(asyncio.BufferedProtocol):
         # Set once no more requests are accepted. It is the reply to one that is unfinished.
         self._ending: HttpError | None = None
         self._has_served = False
+        # When the client last sent or read something. The timeouts count from then.
         self._progress_at = monotonic()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -152,7 +173,7 @@ class Connection(asyncio.BufferedProtocol):
         """Parse the next request and start it. Return False if it has not fully arrived."""
         reader, budget = self._reader, self._service.budget
         if self._body is None:
-            self._head = None
+            self._head = None  # So that a malformed head is not answered as the last one would be.
             self._head = head = reader.head()
             if head is None:
                 return False
@@ -178,6 +199,7 @@ class Connection(asyncio.BufferedProtocol):
         return True
 
     def _perform(self, lines: Lines | None) -> None:
+        """Pass the request to its route with the body's lines, and reply now or once it is done."""
         self._has_served = True
         request, wait = self._request, None
         if (seconds := request.query.get("wait", 0)) and not self._ending:
@@ -212,12 +234,12 @@ class Connection(asyncio.BufferedProtocol):
         head = self._head
         if not head or self.transport.is_closing():
             return
-        body, headers, content_type = (
-            answer if isinstance(answer, Reply) else (answer, b"", PLAIN_TEXT)
-        )
-        if messages.is_verbose() and not head.is_safe and (body or head.method == b"PUT"):
-            count = body if isinstance(body, int) else len(body)
-            messages.log(f"{os.fsdecode(head.method)} {os.fsdecode(head.target)}: {count}")
+        if isinstance(answer, Reply):
+            body, headers, content_type = answer
+        else:
+            body, headers, content_type = answer, b"", PLAIN_TEXT
+        if messages.is_verbose():
+            _log_change(head, body)
         if isinstance(body, int):
             body = [b"%d" % body]
         elif isinstance(body, list) and (size := sum(map(len, body)) + len(body)) > PART_SIZE:
@@ -249,9 +271,10 @@ class Connection(asyncio.BufferedProtocol):
         """Count a reply, and return its status line and first headers."""
         self._service.replies[status] += 1
         store = self._service.store
-        is_old = self._head is not None and self._head.is_http_1_0
-        now = int(time())
-        start = replies.start(status, content_type, store.identity, self._keeps_alive, is_old, now)
+        is_http_1_0 = self._head is not None and self._head.is_http_1_0
+        start = replies.start(
+            status, content_type, store.identity, self._keeps_alive, is_http_1_0, int(time())
+        )
         if store.timeline.revision and status == 200:
             return b"%sLQ-Revision: %s\r\n" % (start, store.timeline.revision.encode())
         return start
@@ -268,6 +291,7 @@ class Connection(asyncio.BufferedProtocol):
             self._advance()
 
     def _send_long(self, head: Head, body: Parts, headers: bytes, content_type: str) -> None:
+        """Start a task that sends the parts. Without a length, it chunks them or closes after."""
         # The reply to a change cannot be refused, as the change has been made.
         reserve = self._service.budget.reserve
         reservation = reserve(body.memory + PART_SIZE, body.shared, force=not head.is_safe)
@@ -332,7 +356,13 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.close()
 
     def _check_for_stall(self) -> None:
-        """Drop the client if it has made no progress for too long, or else check again later."""
+        """Drop the client if it has made no progress for too long, or else check again later.
+
+        - While the store has yet to answer, the client is not at fault.
+        - One that does not read its reply is cut off.
+        - One that stops in the middle of a request gets 408.
+        - One that is idle between requests is closed, after a longer time.
+        """
         timeout = self._timeout
         is_sending = self._body or self._reader.unread or self._to_discard or not self._has_served
         is_reading = self._unsent or self._sender or self.transport.get_write_buffer_size()

@@ -10,6 +10,15 @@ from runutils.lq.server.service import Service
 
 
 def check(service: Service, head: Head, is_other_user: bool) -> None:
+    """Raise HttpError unless the request may be served. It is refused if:
+
+    - it comes from another user, and the server is private;
+    - a web page of another origin sent it;
+    - it lacks the server's token;
+    - no token is set, and it names a host that is not this loopback server.
+
+    A health check needs neither the user nor the token.
+    """
     is_public = head.is_safe and head.path.partition(b"?")[0] == b"/-/health"
     if is_other_user and not is_public:
         raise HttpError(

@@ -17,6 +17,7 @@ _ABSOLUTE_FORM = re.compile(rb"https?://([^/?]*)/?(.*)", re.IGNORECASE)
 # What would make two readers disagree about which host is meant.
 _NOT_IN_A_HOST = re.compile(rb"[\s/?#@\\]")
 _LEADING_BLANKS = re.compile(rb"(?:\r\n)+")
+_TLS_HANDSHAKE = b"\x16\x03"
 _ONLY_ONCE = (b"host", b"content-length", b"transfer-encoding", b"authorization", b"origin")
 
 
@@ -50,9 +51,8 @@ class Head:
         # None when the body is chunked.
         self.length = self._body_length()
         tokens = self.headers.get(b"connection", b"").lower().replace(b",", b" ").split()
-        self.keep_alive = b"close" not in tokens and (
-            b"keep-alive" in tokens or not self.is_http_1_0
-        )
+        may_keep_alive = b"keep-alive" in tokens or not self.is_http_1_0
+        self.keep_alive = may_keep_alive and b"close" not in tokens
         expectation = b"" if self.is_http_1_0 else self.headers.get(b"expect", b"").lower()
         if expectation not in (b"", b"100-continue"):
             raise HttpError(417, "the only expectation known is 100-continue")
@@ -65,9 +65,10 @@ class Head:
         if not (match := _ABSOLUTE_FORM.fullmatch(self.target)):
             return host.lower(), self.target
         # The host of an absolute target overrides the header (RFC 9112, 3.2.2).
-        if match[1][:1] in b":" or _NOT_IN_A_HOST.search(match[1]):
+        host, path = match.groups()
+        if not host or host.startswith(b":") or _NOT_IN_A_HOST.search(host):
             raise HttpError(400, "an absolute target needs a host, and may name no user")
-        return match[1].lower(), b"/" + match[2]
+        return host.lower(), b"/" + path
 
     def _body_length(self) -> int | None:
         length, coding = map(self.headers.get, (b"content-length", b"transfer-encoding"))
@@ -111,11 +112,14 @@ class Reader:
     def __init__(self) -> None:
         self.unread = b""
         self.in_body = False
+        # How much of `unread` is known not to hold the end of a head.
         self._searched = 0
         self._chunked = False
         # Bytes left of the body, or of the current chunk.
         self._left = 0
+        # Whether the CRLF that ends a chunk is still to come.
         self._after_chunk = False
+        # The bytes of trailers so far. None until the last chunk has been read.
         self._trailer_size: int | None = None
 
     def feed(self, data: bytes) -> None:
@@ -134,11 +138,14 @@ class Reader:
         text, self.unread, self._searched = unread[:end], unread[end + 4 :], 0
         head = _cached_head(text) if end <= _LONGEST_CACHED else Head(text)
         if head.length != 0:
-            self.in_body, self._chunked, self._left = True, head.length is None, head.length or 0
+            self.in_body = True
+            self._chunked = head.length is None
+            self._left = head.length or 0
         return head
 
     def _check_partial_head(self) -> None:
-        if self.unread.startswith(b"\x16\x03"):
+        """Refuse a head that can no longer end well, rather than wait for the rest of it."""
+        if self.unread.startswith(_TLS_HANDSHAKE):
             raise HttpError(400, "this port speaks plain HTTP, not TLS")
         if len(self.unread) >= LONGEST_HEAD + 4:
             if b"\n" not in self.unread[:LONGEST_HEAD]:
@@ -169,14 +176,9 @@ class Reader:
         return b"".join(pieces)
 
     def _read_chunk_line(self, line: bytes) -> None:
+        """Take in a line of framing: a trailer, the end of a chunk, or the size of the next."""
         if self._trailer_size is not None:
-            self._trailer_size += len(line) + 2
-            if self._trailer_size > LONGEST_HEAD:
-                raise HttpError(431, "the trailers are over 64 KiB")
-            if not line:
-                self.in_body, self._trailer_size = False, None
-            elif set(_fields(line)) & set(_ONLY_ONCE):
-                raise HttpError(400, "that header is not allowed as a trailer")
+            self._read_trailer(line, self._trailer_size + len(line) + len(b"\r\n"))
         elif self._after_chunk and not line:
             self._after_chunk = False
         elif not self._after_chunk and (match := _CHUNK_SIZE.fullmatch(line)):
@@ -185,3 +187,12 @@ class Reader:
             self._trailer_size = None if self._left else 0
         else:
             raise HttpError(400, "malformed chunked body")
+
+    def _read_trailer(self, line: bytes, size_so_far: int) -> None:
+        if size_so_far > LONGEST_HEAD:
+            raise HttpError(431, "the trailers are over 64 KiB")
+        self._trailer_size = size_so_far
+        if not line:
+            self.in_body, self._trailer_size = False, None
+        elif set(_fields(line)) & set(_ONLY_ONCE):
+            raise HttpError(400, "that header is not allowed as a trailer")

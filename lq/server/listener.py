@@ -36,11 +36,10 @@ def serve(arguments: Arguments) -> int:
 async def _serve(arguments: Arguments, settings: Settings) -> None:
     loop = asyncio.get_running_loop()
     loop.set_exception_handler(_log_error)
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            loop.add_signal_handler(number, stop.set)
+    stop = _stop_on_signal(loop)
     connections: set[Connection] = set()
+    # The address names the default data file, so it is bound first. No client is accepted until
+    # `start_serving`, by when `service` exists.
     server = await _bind(lambda: Connection(service, connections), settings)
     hosts = [each.getsockname()[0] for each in server.sockets]
     on_loopback = all(ipaddress.ip_address(host).is_loopback for host in hosts)
@@ -49,7 +48,7 @@ async def _serve(arguments: Arguments, settings: Settings) -> None:
     store, place = choose_store(arguments, min(hosts), settings.port)
     service = Service(settings, store, on_loopback)
     await store.open()
-    gc.freeze()
+    gc.freeze()  # Spares the collector from walking the loaded queues again and again.
     try:
         await server.start_serving()
         if settings.is_private and not all(map(sockets.can_identify_users, server.sockets)):
@@ -65,6 +64,15 @@ async def _serve(arguments: Arguments, settings: Settings) -> None:
         await store.close()
 
 
+def _stop_on_signal(loop: asyncio.AbstractEventLoop) -> asyncio.Event:
+    """Return an event that TERM, INT or HUP sets. One that our caller ignores stays ignored."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            loop.add_signal_handler(number, stop.set)
+    return stop
+
+
 async def _bind(new_connection: Callable[[], Connection], settings: Settings) -> asyncio.Server:
     try:
         return await asyncio.get_running_loop().create_server(
@@ -77,14 +85,16 @@ async def _bind(new_connection: Callable[[], Connection], settings: Settings) ->
             ssl_handshake_timeout=settings.client_timeout if settings.tls else None,
         )
     except (OSError, UnicodeError) as error:
-        is_errno = isinstance(error, OSError) and not isinstance(error, socket.gaierror)
-        code = getattr(error, "errno", None)
-        cause = os.strerror(code) if is_errno and code else "no such address on this machine"
+        if isinstance(error, OSError) and error.errno and not isinstance(error, socket.gaierror):
+            cause = os.strerror(error.errno)
+        else:
+            cause = "no such address on this machine"
         raise exits.Failure(f"cannot listen on {settings.host}:{settings.port}: {cause}") from None
 
 
 def _url(settings: Settings, host: str, port: int) -> str:
-    return f"{'https' if settings.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    scheme = "https" if settings.tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _audience(settings: Settings, on_loopback: bool) -> str:

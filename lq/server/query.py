@@ -28,6 +28,7 @@ _SPELL_CHECKED = ("wait", "n", "lease", "tries", "dead")
 
 
 def queue_name(name: bytes) -> bytes:
+    """Return the name, or raise HttpError if no queue may have it."""
     if _CONTROL.search(name.decode(errors="replace")):
         shown = messages.printable(os.fsdecode(name))
         raise HttpError(400, f"a queue's name may not hold a control character: '{shown}'")
@@ -105,7 +106,14 @@ def _converted(name: str, value: str) -> object:
 
 
 def parse(text: bytes, accepted: Collection[str], is_strict: bool, deletes: bool) -> Query:
-    """Return the values of the accepted parameters. Unless strict, foreign ones are ignored."""
+    """Return the values of the accepted parameters, or raise HttpError.
+
+    Any other parameter is ignored, except where that could hide a mistake. It is refused if:
+
+    - it looks meant to limit a DELETE, which would otherwise remove every line;
+    - the route is strict;
+    - it is a common parameter of another route, or resembles one.
+    """
     query: Query = {}
     for name, value in map(_decoded, filter(None, text.split(b"&"))):
         if name in query:

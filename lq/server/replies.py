@@ -13,6 +13,7 @@ from runutils.lq.server.http import HttpError
 from runutils.lq.stores.base import Lines, Parts, Result, Unavailable, abort, in_parts
 
 PLAIN_TEXT = "text/plain; charset=utf-8"
+# As many lines as lq work leases at once.
 _MOST_LAPSED = 1000
 _UNREPORTED = dict.fromkeys(("attempts", "status", "host", "seconds", "ended", "expiries", "error"))
 
@@ -52,7 +53,9 @@ def refusal(error: BaseException) -> tuple[int, str]:
         abort(error)
     if isinstance(error, HttpError):
         return error.status, str(error)
-    return (503, str(error)) if isinstance(error, Unavailable) else (500, exits.explain(error))
+    if isinstance(error, Unavailable):
+        return 503, str(error)
+    return 500, exits.explain(error)
 
 
 def _split(entry: bytes) -> tuple[dict[str, Any], bytes]:
@@ -60,7 +63,9 @@ def _split(entry: bytes) -> tuple[dict[str, Any], bytes]:
     objects, _, line = entry.partition(b"\t")
     report, _, lease = objects.partition(b"\r")
     facts = json.loads(report) if report else {}
-    return facts | json.loads(lease) if lease else facts, line
+    if lease:
+        facts |= json.loads(lease)
+    return facts, line
 
 
 def _listed(entry: bytes) -> dict[str, Any]:
@@ -72,18 +77,20 @@ def _listed(entry: bytes) -> dict[str, Any]:
 def as_lease(lines: Lines, holder: bytes, have_reports: bool) -> Reply:
     """Name the holder of leased lines, their attempts so far, and whose leases had lapsed."""
     headers = b"LQ-Holder: %s\r\n" % holder if lines else b""
-    if have_reports:
-        reports = [_split(entry)[0] for entry in lines]
-        attempts = [report.get("attempts", 0) for report in reports]
-        lines = [entry.partition(b"\t")[2] for entry in lines]
-        # Left out if there were none, as a large batch would outgrow what clients accept.
-        if any(attempts):
-            headers += b"LQ-Attempts: %s\r\n" % b",".join(b"%d" % each for each in attempts)
-        # Likewise, only a batch of a size that lq work asks for has room for these.
-        lapsed = [report.get("lapsed", "") for report in reports]
-        if any(lapsed) and len(lapsed) <= _MOST_LAPSED:
-            headers += b"LQ-Lapsed: %s\r\n" % ",".join(lapsed).encode()
-    return Reply(lines, headers)
+    if not have_reports:
+        return Reply(lines, headers)
+    bare_lines, attempts, lapsed = [], [], []
+    for report, line in map(_split, lines):
+        bare_lines.append(line)
+        attempts.append(report.get("attempts", 0))
+        lapsed.append(report.get("lapsed", ""))
+    # Left out if there were none, as a large batch would outgrow what clients accept.
+    if any(attempts):
+        headers += b"LQ-Attempts: %s\r\n" % b",".join(b"%d" % each for each in attempts)
+    # Likewise, only a batch of a size that lq work asks for has room for these.
+    if any(lapsed) and len(lapsed) <= _MOST_LAPSED:
+        headers += b"LQ-Lapsed: %s\r\n" % ",".join(lapsed).encode()
+    return Reply(bare_lines, headers)
 
 
 async def as_json(entries: Lines | Parts) -> Reply:

@@ -20,6 +20,7 @@ from runutils.lq.server.replies import Reply
 from runutils.lq.server.service import Service
 from runutils.lq.stores.base import (
     FAILED,
+    NO_LEASE,
     RUNNING,
     Lease,
     Lines,
@@ -39,11 +40,27 @@ _compact_json = json.JSONEncoder(separators=(",", ":")).encode
 class Route(NamedTuple):
     # Called with the body's lines, or None if there is no body.
     handler: Callable[["Request", Lines | None, Wait | None], Answer]
+    # The names that its query may have.
     parameters: tuple[str, ...] = ()
     # The original LQ's routes ignore foreign parameters, as a script may add one to defeat a cache.
     is_strict: bool = False
     # Whether the body's lines stay in the store.
     adds: bool = False
+
+
+def _find_route(method: bytes, path: bytes) -> tuple[Route, list[bytes]]:
+    """Return the route and the queues that a path names. Queues and verbs take turns in it."""
+    segments = path.split(b"/")[1:]
+    if not path.startswith(b"/") or (path != b"/" and not all(segments)):
+        raise HttpError(404)
+    words = [query.queue_name(unquote_to_bytes(segment)) for segment in segments if segment]
+    queues = words[::2]
+    words[::2] = [b"*"] * len(queues)
+    pattern = b"/" + b"/".join(words)
+    # The count keeps an encoded verb such as `to%2F*` from matching a route with two queues.
+    if (method, pattern) not in ROUTES or pattern.count(b"*") != len(queues):
+        raise HttpError(404)
+    return ROUTES[method, pattern], queues
 
 
 class Request:
@@ -54,16 +71,12 @@ class Request:
         self.service, self.store, self.head = service, service.store, head
         method = b"GET" if head.method == b"HEAD" else head.method
         path, _, text = head.path.partition(b"?")
-        segments = path.split(b"/")[1:]
-        if not path.startswith(b"/") or (path != b"/" and not all(segments)):
-            raise HttpError(404)
-        names = [query.queue_name(unquote_to_bytes(segment)) for segment in segments if segment]
-        pattern = b"/" + b"/".join(name if at % 2 else b"*" for at, name in enumerate(names))
         if path.startswith(b"/-/") and (method, path) in ROUTES:
-            pattern, names, text = path, [], b""
-        if not (route := ROUTES.get((method, pattern))) or pattern.count(b"*") != len(names[::2]):
-            raise HttpError(404)
-        self.route, self.queues = route, names[::2]
+            # Health and metrics name no queue, and ignore any query.
+            route, queues, text = ROUTES[method, path], Lines(), b""
+        else:
+            route, queues = _find_route(method, path)
+        self.route, self.queues = route, queues
         self.query = query.parse(text, route.parameters, route.is_strict, method == b"DELETE")
         if method == b"PUT" and b"content-range" in head.headers:
             raise HttpError(400, "a PUT replaces the whole queue, so it takes no Content-Range")
@@ -81,7 +94,9 @@ admit = lru_cache(maxsize=256)(Request)
 def _clear(request: Request, lines: Lines | None, _wait: Wait | None) -> Answer:
     if lines:
         raise HttpError(400, "DELETE / takes no lines; is the queue's name missing?")
-    return request.store.clear() if lines is None and not request.sends_lines else 0
+    if lines is None and not request.sends_lines:
+        return request.store.clear()
+    return 0  # An empty list of lines names nothing to remove.
 
 
 def _list(request: Request, lines: Lines | None, _wait: Wait | None) -> Answer:
@@ -89,7 +104,9 @@ def _list(request: Request, lines: Lines | None, _wait: Wait | None) -> Answer:
 
 
 async def _list_json(request: Request, lines: Lines | None, _wait: Wait | None) -> Reply:
-    entries = request.store.lines(request.queues[0], lines, request.query.get("n"), True)
+    entries = request.store.lines(
+        request.queues[0], lines, request.query.get("n"), with_reports=True
+    )
     return await replies.as_json(await _result(entries))
 
 
@@ -121,7 +138,10 @@ def _move(request: Request, lines: Lines | None, wait: Wait | None) -> Answer:
         raise HttpError(400, "tries and dead go together, and with a lease")
     if lines is None and request.sends_lines:
         # This may be an acknowledgement whose line went missing, so it takes no leased line.
-        lines, holder = ([], holder) if holder else (None, b"")
+        if holder:
+            lines = []
+        else:
+            holder = NO_LEASE
     move = Take(source, target, get("n"), among=lines, holder=holder)
     if not seconds:
         return request.store.take(move, wait)
@@ -152,18 +172,33 @@ async def _settle(request: Request, lines: Lines | None, _wait: Wait | None) -> 
         raise HttpError(400, "delay goes with to=waiting")
     if (get("n") or get("tries")) and not get("lease"):
         raise HttpError(400, "n and tries go with a lease")
-    facts = {key: value for key in _REPORTED if (value := get(key)) is not None}
-    if get("lease") and list(facts) == ["host"]:
-        facts = {}  # It is the next lease's, and these lines are given back with their reports.
-    ended = {"ended": datetime.now(UTC).isoformat(timespec="milliseconds")}
-    report = _compact_json(facts | ended).encode() if facts else None
-    move = Take(name + RUNNING, name + suffix, holder=get("holder"), delay=get("delay", 0))
-    settled, taken = request.store.take(move._replace(among=lines or [], report=report)), Reply([])
+    move = Take(
+        source=name + RUNNING,
+        target=name + suffix,
+        among=lines or [],
+        holder=get("holder"),
+        delay=get("delay", 0),
+        report=_report(request.query),
+    )
+    settling = request.store.take(move)
     # Asked for at once, so that the two share a commit, or a round trip to Redis. The request has
     # succeeded once the lines are settled, even if none could be taken.
-    with suppress(Unavailable):
-        taken = await _work(request, None, None) if get("lease") else taken
-    return Reply(taken.body, taken.headers + b"LQ-Settled: %d\r\n" % len(await _result(settled)))
+    taken = Reply([])
+    if get("lease"):
+        with suppress(Unavailable):
+            taken = await _work(request, None, None)
+    settled = await _result(settling)
+    return Reply(taken.body, taken.headers + b"LQ-Settled: %d\r\n" % len(settled))
+
+
+def _report(given: query.Query) -> bytes | None:
+    """Return the report that a request to settle makes, or None if the lines keep their own."""
+    facts = {key: value for key in _REPORTED if (value := given.get(key)) is not None}
+    # With a lease, a host alone is that of the next lease.
+    if not facts or (given.get("lease") and list(facts) == ["host"]):
+        return None
+    facts["ended"] = datetime.now(UTC).isoformat(timespec="milliseconds")
+    return _compact_json(facts).encode()
 
 
 async def _lease(

@@ -48,9 +48,9 @@ class Service:
             return self._with_history(await sizes)
 
         sizes: Outcome = self.store.sizes()
-        return (
-            when_stored(sizes) if isinstance(sizes, asyncio.Future) else self._with_history(sizes)
-        )
+        if isinstance(sizes, asyncio.Future):
+            return when_stored(sizes)
+        return self._with_history(sizes)
 
     def _with_history(self, sizes: Result) -> Reply:
         timeline = self.store.timeline

@@ -50,8 +50,11 @@ def _parse_port(operands: list[str]) -> int:
     try:
         return whole_number(0, 65535)(operands[0])
     except ValueError as error:
-        hint = "; name an address with --bind" if ":" in operands[0] else ""
-        hint = "; for the subcommands, see --help" if operands[0].isalpha() else hint
+        hint = ""
+        if operands[0].isalpha():
+            hint = "; for the subcommands, see --help"
+        elif ":" in operands[0]:
+            hint = "; name an address with --bind"
         raise exits.Failure(f"invalid PORT: '{operands[0]}' ({error}{hint})") from None
 
 
@@ -69,7 +72,11 @@ def _load_certificate(arguments: Arguments) -> ssl.SSLContext:
 
 
 def choose_store(arguments: Arguments, address: str, port: int) -> tuple[Store, str]:
-    """Return the store, and where it keeps the queues."""
+    """Return the store, and words for where it keeps the queues.
+
+    With no option, it is a data file named after the address and the port. Port 0 leads to another
+    port at each start, so its queues are kept in memory.
+    """
     url = arguments.text("--store")
     has_redis = bool(url) or arguments.has("--store")
     chosen = ["--store (or LQ_STORE)"] if has_redis else []
@@ -81,7 +88,7 @@ def choose_store(arguments: Arguments, address: str, port: int) -> tuple[Store, 
         return _redis_store(url, prefix), "Redis"
     if arguments.has("--store-prefix"):
         raise exits.Failure("--store-prefix needs --store")
-    if arguments.has("--memory") or not (chosen or port):
+    if arguments.has("--memory") or (not chosen and port == 0):
         return MemoryStore(), "memory"
     from runutils.lq.stores.durable import DurableStore
 
@@ -93,6 +100,7 @@ def _redis_store(url: str, prefix: bytes) -> Store:
     try:
         from runutils.lq.stores.redis.store import RedisStore
     except ModuleNotFoundError:
+        # Whether lq was installed by itself, without the rest of the suite.
         is_alone = not os.path.isdir(f"{ROOT}/sqlock")
         cure = f"pipx install --force '{'./lq' if is_alone else '.'}[redis]'"
         raise exits.Failure(f"--store needs the extra [redis]: in a clone, run {cure}") from None

@@ -49,6 +49,8 @@ Outcome = Result | Future[Result]
 # The lines of the queue NAME run in NAME.running, wait out a delay in NAME.delayed, and end in
 # NAME.done or NAME.failed.
 RUNNING, DELAYED, DONE, FAILED = b".running", b".delayed", b".done", b".failed"
+# As a holder, this selects the lines that have no lease.
+NO_LEASE = b""
 
 # The bytes of memory that a stored line takes, besides its own length.
 LINE_MEMORY = 160
@@ -109,7 +111,7 @@ class Take(NamedTuple):
     most: int | None = None
     lease: Lease | None = None
     among: Lines | None = None
-    # Take only lines that are leased to this holder; if empty, only lines that have no lease.
+    # Take only lines that are leased to this holder, which may be NO_LEASE.
     holder: bytes | None = None
     # As in Placement, but the lines also leave `target` if they wait there. It excludes `lease`.
     delay: float = 0

@@ -17,6 +17,7 @@ from runutils.lq.stores.base import (
     DELAYED,
     DONE,
     FAILED,
+    NO_LEASE,
     RUNNING,
     Lines,
     Parts,
@@ -294,7 +295,7 @@ class Queues(LoggedQueues):
             return list(islice(filterfalse(leases.is_leased, named), most))
         if leases.states:
             lines = queue.not_leased_in(leases)
-        elif holder == b"":
+        elif holder == NO_LEASE:
             lines = queue.not_leased_in(queue)
         elif holder is None and (most or 1) == 1:
             # The commonest request. The slot at the head is never empty.

@@ -109,7 +109,7 @@ class Queue:
         return state.holder is None and state.deadline > 0
 
     def is_held_by(self, holder: bytes, line: bytes) -> bool:
-        """Whether the line is leased to `holder` or, if that is empty, has no lease."""
+        """Whether the line is leased to `holder` or, if that is NO_LEASE, has no lease."""
         return self.state(line).holder == (holder or None)
 
     def bookmark_for(self, source: "Queue") -> Bookmark:
