@@ -1,4 +1,9 @@
-"""The one HTTP client: it finds the server that the user named, and sends it requests."""
+"""The one HTTP client: it finds the server that the user named, and sends it requests.
+
+A request is sent once. Its failure has a class that tells the caller whether to repeat it: Busy if
+the server asks us to come back, Unreachable if there was no proper answer, and any other Failure if
+repeating will not help. After Unreachable, the request may or may not have been done.
+"""
 
 import os
 import re
@@ -134,6 +139,12 @@ def _parameter(name: str, value: object) -> str:
     return f"{name}={quote_plus(value if isinstance(value, bytes) else str(value))}"
 
 
+def _as_body(lines: list[bytes]) -> bytes:
+    # The server strips a leading BOM and one CR from each line. Start with a blank line and end
+    # each with CRLF, so that a line's own BOM or CR survives.
+    return b"\r\n".join([b"", *lines, b""])
+
+
 class _Connection(HTTPConnection):
     """Sends a request in one piece. Given head and body apart, the server would wake for each."""
 
@@ -183,6 +194,7 @@ class Server:
         self._setbacks, self._say = Setbacks(), say
 
     def _judge(self, is_setback: bool | None) -> None:
+        """Act on what a reply has shown. None means that it could not tell."""
         if self.has_gone_back or len(self._stores_seen) > 1:
             return
         if is_setback is None:
@@ -203,7 +215,8 @@ class Server:
 
     def url_of(self, queue: bytes) -> str:
         """Return the queue's URL without the password, for a message."""
-        return f"http{'s' if self._tls else ''}://{self.address}{self.path}/{quote(queue, '')}"
+        scheme = "https" if self._tls else "http"
+        return f"{scheme}://{self.address}{self.path}/{quote(queue, '')}"
 
     def sizes(self) -> dict[bytes, int]:
         """Return how many lines each queue has."""
@@ -227,9 +240,7 @@ class Server:
         target = f"{self.path}/{_path(*path)}"
         if query:
             target += "?" + "&".join(map(_parameter, query, query.values()))
-        # The server strips a leading BOM and one CR from each line. Start with a blank line and end
-        # each with CRLF, so that a line's own BOM or CR survives.
-        body = None if lines is None else b"\r\n".join([b"", *lines, b""])
+        body = None if lines is None else _as_body(lines)
         seen = self._setbacks.witness.seen() if self._setbacks else []
         connection = self._connection(timeout)
         try:
@@ -246,23 +257,26 @@ class Server:
         content_type = headers.get("content-type", "text/plain").partition(";")[0].strip().lower()
         # Anything else is the page of a proxy or of another server.
         is_lq = content_type in ("text/plain", "application/json")
-        if response.status == 200:
-            if not is_lq:
-                raise exits.Failure(f"{self.address} does not answer as lq does")
-            if "lq-store" in headers:
-                self._stores_seen.add(headers["lq-store"])
-            if self._setbacks:
-                is_setback = self._setbacks.is_shown_by(headers, seen)
-                # A list of queues that lacks its history, as a proxy may send it, settles nothing.
-                self._judge(is_setback if path else bool(is_setback))
-            return Reply(text, headers)
-        explanation = os.fsdecode(text[:_LONGEST_EXPLANATION]).strip() if is_lq else ""
-        cause = f"{response.status} {explanation or response.reason}"
-        if response.status in (429, 503):
-            raise Busy(f"{self.address} answered {cause}")
-        if response.status >= 500 or response.status == 408:
-            raise Unreachable(f"cannot reach {self.address}: {cause}")
-        raise exits.Failure(f"{self.address} answered {cause}{_HINTS.get(response.status, '')}")
+        if response.status != 200:
+            explanation = os.fsdecode(text[:_LONGEST_EXPLANATION]).strip() if is_lq else ""
+            raise self._refusal(response.status, explanation or response.reason)
+        if not is_lq:
+            raise exits.Failure(f"{self.address} does not answer as lq does")
+        if "lq-store" in headers:
+            self._stores_seen.add(headers["lq-store"])
+        if self._setbacks:
+            is_setback = self._setbacks.is_shown_by(headers, seen)
+            # A list of queues that lacks its history, as a proxy may send it, settles nothing.
+            self._judge(is_setback if path else bool(is_setback))
+        return Reply(text, headers)
+
+    def _refusal(self, status: int, explanation: str) -> exits.Failure:
+        cause = f"{status} {explanation}"
+        if status in (429, 503):
+            return Busy(f"{self.address} answered {cause}")
+        if status >= 500 or status == 408:
+            return Unreachable(f"cannot reach {self.address}: {cause}")
+        return exits.Failure(f"{self.address} answered {cause}{_HINTS.get(status, '')}")
 
     def _explain(self, error: Exception) -> exits.Failure:
         if isinstance(error, ssl.SSLCertVerificationError):
@@ -276,6 +290,7 @@ class Server:
         return Unreachable(f"cannot reach {self.address}: {cause}")
 
     def _connection(self, timeout: float) -> _Connection:
+        """Take an idle connection from the pool, or make one."""
         try:
             connection = self._idle.pop()
         except IndexError:

@@ -1,6 +1,9 @@
 """Leases lines for a worker, renews the leases, and reports each line's result to the server.
 
-Requests are retried in threads, so an unreachable server never holds up commands or signals.
+Requests are retried in threads, so an unreachable server never holds up commands or signals. One
+thread fetches lines while a slot is free, and one renews the leases. Others settle lines, each with
+a request that also leases the next. A line counts against --jobs from its lease until the server
+has confirmed its outcome.
 
 A lease that runs out is reclaimed by its next renewal or by its settling, unless the line has been
 leased again. If we did that ourselves, the reply names the holder that lapsed, and the run that we
@@ -18,8 +21,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import repeat
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from runutils.common.cli import exits, messages
 from runutils.common.process import loop
@@ -30,6 +34,7 @@ from runutils.lq.client.settings import Settings
 FIRST_CONTACT_TIMEOUT = 5.0
 GIVE_BACK_TIMEOUT = 5.0
 LONGEST_RETRY_PAUSE = 1.0
+# How long one request waits for a line. It is less than the minute after which proxies give up.
 IDLE_WAIT = 50.0
 # The server does not announce that the last line is settled, so --drain polls. Each wait is twice
 # the one before, within these bounds, so that a brief last command is not followed by a long one.
@@ -43,6 +48,7 @@ class Lease:
 
     def __init__(self, line: bytes, holder: str, attempt: int) -> None:
         self.line, self.holder, self.attempt = line, holder, attempt
+        # Whether we still renew it, which we do until it has an outcome.
         self.is_renewed = True
         # Whether the server no longer knows its holder.
         self.is_lost = False
@@ -53,13 +59,23 @@ class Lease:
 
 
 class Outcome(NamedTuple):
-    """Where a line goes and how its run went, as `settle` takes them. The default gives it back."""
+    """Where a line goes and how its run went, named as in the query of the route `settle`."""
 
-    to: str = "waiting"
+    to: Literal["waiting", "done", "failed"]
     status: int | None = None
     seconds: float | None = None
     error: bytes | None = None
     delay: float | None = None
+
+
+# For a line that has not had a fair run. It counts as no attempt.
+GIVE_BACK = Outcome("waiting")
+
+
+def _describe(outcome: Outcome) -> str:
+    if outcome.to != "waiting":
+        return outcome.to
+    return "given back" if outcome.status is None else "to be retried"
 
 
 class Leases:
@@ -82,9 +98,11 @@ class Leases:
         self._holder_changed = threading.Condition()
         self._has_room = loop.Semaphore()
         self._wants_more = True
+        # How long the next fetch may wait for a line, and the socket of one that is waiting now.
         self._wait = 0.0
         self._waiting: socket.socket | None = None
         self._has_leased = False
+        # None once the server has answered, as we then keep trying for ever.
         self._give_up_at = loop.deadline_after(FIRST_CONTACT_TIMEOUT)
         self._has_reported_outage = False
         self._fetcher = loop.Task(self._fetch_while_wanted)
@@ -131,7 +149,7 @@ class Leases:
 
     def give_back_pending(self) -> None:
         while self.pending:
-            self.settle(self.pending.popleft(), Outcome())
+            self.settle(self.pending.popleft(), GIVE_BACK)
 
     def close(self) -> None:
         """Give back the lines that never started, and wait until every held line is settled."""
@@ -159,9 +177,12 @@ class Leases:
             raise
 
     def _accept(self, reply: Reply) -> list[Lease]:
+        """Hold the lines that a reply grants, and return them. Those not running become pending."""
         holder, lines = reply.headers.get("lq-holder", ""), reply.lines
-        attempts = reply.headers.get("lq-attempts", "0," * len(lines)).split(",")
-        leases = [Lease(line, holder, int(attempts[at]) + 1) for at, line in enumerate(lines)]
+        # The server leaves each of these lists out if it has nothing to tell.
+        attempts = reply.headers.get("lq-attempts")
+        earlier = map(int, attempts.split(",")) if attempts else repeat(0)
+        leases = [Lease(line, holder, past + 1) for line, past in zip(lines, earlier, strict=False)]
         new = leases
         if lapsed := reply.headers.get("lq-lapsed"):
             pairs = zip(leases, lapsed.split(","), strict=True)
@@ -226,17 +247,23 @@ class Leases:
         leases = self._accept(reply)
         self._has_leased = self._has_leased or bool(leases)
         loop.wake()
-        if leases:
-            self._wait = 0  # To learn at once if the queue is empty.
-        elif self._settings.drain:
-            self._wait = min(max(2 * self._wait, SHORTEST_DRAIN_WAIT), DRAIN_WAIT)
-        else:
-            self._wait = IDLE_WAIT
+        self._wait = self._next_wait(has_found=bool(leases))
         if self._settings.drain and not self._held:
-            counts = counts_of(self._name, self._server.sizes())
-            if not unfinished(counts):
-                self.found_no_queue = not (self._has_leased or any(counts.values()))
-                self._wants_more = False
+            self._stop_if_drained()
+
+    def _next_wait(self, has_found: bool) -> float:
+        if has_found:
+            return 0  # To learn at once if the queue is empty.
+        if self._settings.drain:
+            return min(max(2 * self._wait, SHORTEST_DRAIN_WAIT), DRAIN_WAIT)
+        return IDLE_WAIT
+
+    def _stop_if_drained(self) -> None:
+        """Lines that are delayed, or that other workers run, may still come to us."""
+        counts = counts_of(self._name, self._server.sizes())
+        if not unfinished(counts):
+            self.found_no_queue = not (self._has_leased or any(counts.values()))
+            self._wants_more = False
 
     def _settle_for_ever(self) -> None:
         while True:
@@ -251,6 +278,12 @@ class Leases:
                 loop.wake()
 
     def _settle(self, lease: Lease, outcome: Outcome) -> None:
+        """Report an outcome, and ask for the next line. A refusal has one of three causes:
+
+        - We have leased the line again under another holder, and report again with that.
+        - An earlier request of ours has settled it, and only the reply was lost.
+        - The line is no longer ours, and we say so.
+        """
         query = {name: value for name, value in outcome._asdict().items() if value is not None}
         query["holder"] = holder = lease.holder
         if outcome.status is not None:
@@ -270,9 +303,7 @@ class Leases:
             elif not (is_repeat and self._has_arrived(lease, outcome)):
                 self._say(f"no longer ours, so it may run again: '{os.fsdecode(lease.line)}'")
         elif messages.is_verbose():
-            again = "given back" if outcome.status is None else "to be retried"
-            state = again if outcome.to == "waiting" else outcome.to
-            self._say(f"{state}: '{os.fsdecode(lease.line)}'")
+            self._say(f"{_describe(outcome)}: '{os.fsdecode(lease.line)}'")
 
     def _has_arrived(self, lease: Lease, outcome: Outcome) -> bool:
         """Whether the line is where a request whose reply was lost would have put it."""
@@ -287,6 +318,7 @@ class Leases:
                 self._retry(self._renew)
 
     def _renew(self) -> None:
+        """Renew the leases, with one request for each holder, and try to regain the refused."""
         by_holder: dict[str, list[Lease]] = {}
         for lease in [lease for lease in self._held[:] if lease.is_renewed]:
             by_holder.setdefault(lease.holder, []).append(lease)
@@ -325,7 +357,8 @@ class Leases:
             except Unreachable as error:
                 if loop.remaining(self._give_up_at) == 0:
                     raise
-                if self._wants_more and not self._has_reported_outage and not self._give_up_at:
+                has_ever_answered = self._give_up_at is None
+                if has_ever_answered and self._wants_more and not self._has_reported_outage:
                     self._has_reported_outage = True
                     self._say(f"{error}; still trying")
                 time.sleep(pause)

@@ -1,95 +1,63 @@
-"""lq work: run a command for each leased line, and report how it went."""
+"""lq work: run a command for each leased line, and report how it went.
+
+This module is the main thread's loop. A line passes through these others:
+
+1. leases.py leases it, and renews the lease in the background.
+2. runs.py starts its command.
+3. tally.py decides where it goes, once the command has ended.
+4. results.py writes its stdout, if that was held.
+5. leases.py settles it with the server.
+
+A line is never failed for something that is not its fault. If the worker is stopped, or cannot
+write the output, it gives the line back. If it is KILLed, the line returns when its lease expires.
+"""
 
 import errno
 import os
-import shlex
 import time
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import NamedTuple
 
 from runutils.common.cli import exits, messages
 from runutils.common.cli.options import Arguments
 from runutils.common.jobs.template import Refused
-from runutils.common.process import loop, programs, stack
-from runutils.common.process.child import Child
-from runutils.common.process.launch import Command, Program
-from runutils.common.streams import output
-from runutils.common.streams.capture import Capture, Sink
-from runutils.common.streams.lazy import LazyCapture
+from runutils.common.process import loop, programs
 from runutils.common.streams.status import Status
 from runutils.common.system import pipes, signals
 from runutils.common.system.signals import signal
-from runutils.lq.client.connection import counts_of
-from runutils.lq.client.leases import Lease, Leases, Outcome
+from runutils.lq.client.leases import GIVE_BACK, Lease, Leases, Outcome
+from runutils.lq.client.progress import Progress
 from runutils.lq.client.results import Block, Writer
+from runutils.lq.client.runs import Run, Starter
 from runutils.lq.client.settings import Settings
+from runutils.lq.client.tally import Tally
 
 # How long commands have between the signal that stops us and KILL.
 STOP_GRACE = 5.0
-# After a command that ended sooner than this, starting the next one quickly is worth its risk.
-BRIEF_RUN = 0.05
 # timeout(1) sends TERM to us and then to our group, which is no second signal.
 SAME_SIGNAL = 0.05
-# The server keeps a KiB of stderr. Given more, it knows to cut at the start of a character.
-ERROR_BYTES = 1025
-_LAST_COUNTS_TIMEOUT = 1.0
+# How long to wait before trying again, at the limit on processes.
 _FULL_PAUSE = 1.0
-# For this long, one search of PATH serves the commands that follow.
-_SEARCH_LASTS = 0.1
 
 
 def run_work(arguments: Arguments) -> int:
     return Worker(Settings(arguments)).run()
 
 
-class Tail(Sink):
-    """Passes a command's stderr on, and keeps the end of it."""
-
-    kind = stack.LOG
-
-    def __init__(self, display: Sink | None) -> None:
-        super().__init__(2)
-        self.kept = b""
-        self._pass_on = (display or Sink(2)).write
-
-    def write(self, data: bytes) -> None:
-        self.kept = (self.kept + data)[-ERROR_BYTES:]
-        self._pass_on(data)
-
-
-class Run(NamedTuple):
-    child: Child
-    lease: Lease
-    slot: int
-    started: float
-    capture: Capture
-    stderr: Tail
-    # Its stdout, if that is held.
-    block: Block | None
-
-
 class Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._environment = dict(os.environb)
-        self._program: Program | None = None
-        self._search_again_at = 0.0
-        self._on_terminal = os.isatty(2)
-        self._stdout_kind = stack.kind_of(1)
         self._running: list[Run] = []
-        self._failed = self._failed_in_a_row = 0
-        self._is_halted = self._runs_are_brief = False
         # The signal that stops us, when it came, and when the running commands must be ended.
-        self._stop_signal = 0
+        self._stop_signal: int | None = None
         self._signalled_at = 0.0
         self._end_at: float | None = None
-        self._devnull = os.open(os.devnull, os.O_RDONLY)
         loop.add_listener(self._on_signal)
         self._status = Status(2)
-        self._counts = ""
-        self._status.follow(self._count)
+        self._starter = Starter(settings, self._status)
+        self._tally = Tally(settings)
+        self._progress = Progress(settings, self._status)
         self._writer = Writer(self._status) if settings.holds else None
         # The runs that are over, and whose lines are settled once their blocks are written.
         self._unwritten: dict[Block, tuple[Run, Outcome]] = {}
@@ -99,50 +67,73 @@ class Worker:
 
     def run(self) -> int:
         try:
-            while not (self._stop_signal or self._is_halted) and self._leases.check():
-                self._start_pending()
-                self._handle_events()
-            self._leases.stop_fetching()
-            while (self._running or self._unwritten) and loop.remaining(self._end_at) != 0:
-                self._leases.give_back_pending()
-                self._leases.check()
-                self._handle_events()
+            self._take_lines()
+            self._let_commands_finish()
         finally:
             self._leases.stop_fetching()
             self._end_commands()
             self._finish_writing()
             self._leases.close()
-            if self._status.is_live:
-                with suppress(exits.Failure):
-                    loop.call(self._count, timeout=_LAST_COUNTS_TIMEOUT)
-            self._status.close(self._counts)
+            self._progress.close()
             self._print_summary()
-        if self._stop_signal in signals.INTERRUPTS:
-            return -self._stop_signal
-        if self._stop_signal:
+        return self._exit_status()
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._stop_signal is not None or self._tally.is_halted
+
+    def _take_lines(self) -> None:
+        """Run lines until a signal, --halt-after or --drain ends the work."""
+        while not self._is_stopping and self._leases.check():
+            self._start_pending()
+            self._handle_events()
+        self._leases.stop_fetching()
+
+    def _let_commands_finish(self) -> None:
+        """Start no more lines, and wait for the running ones for as long as a signal allows."""
+        while (self._running or self._unwritten) and loop.remaining(self._end_at) != 0:
+            self._leases.give_back_pending()
+            self._leases.check()
+            self._handle_events()
+
+    def _exit_status(self) -> int:
+        if self._stop_signal is not None:
+            if self._stop_signal in signals.INTERRUPTS:
+                return -self._stop_signal  # To die of it, so that the caller's script stops too.
             return exits.SIGNALLED + self._stop_signal
         if self._settings.server.has_gone_back:
             return exits.FAILED
-        return 1 if self._is_halted or self._failed else 0
+        return 1 if self._tally.is_halted or self._tally.failed else 0
 
     def _on_signal(self, number: int, _from_terminal: bool) -> None:
-        """Note a signal, before each Child forwards it."""
-        if number == signal.SIGTERM and self._settings.grace and not self._stop_signal:
+        """Note a signal, before each Child forwards it.
+
+        - The first TERM under --grace stops us, and leaves the commands that long to finish.
+        - Any other signal of ENDING stops us at once, unless it only repeats that TERM.
+        - The rest are for the commands. While none runs, they do to us what they usually do.
+        """
+        if number == signal.SIGTERM and self._settings.grace and self._stop_signal is None:
             self._stop_signal, self._signalled_at = number, time.monotonic()
             self._end_at = loop.deadline_after(self._settings.grace)
         elif number in signals.ENDING:
-            if number != signal.SIGTERM or time.monotonic() > self._signalled_at + SAME_SIGNAL:
-                self._stop(number)
+            is_soon_after = time.monotonic() <= self._signalled_at + SAME_SIGNAL
+            if not (number == signal.SIGTERM and is_soon_after):
+                self._stop_signal, self._end_at = number, time.monotonic()
                 self._note_descendants()
-        elif signals.asks_to_end(number) and self._running:
-            self._note_descendants()
-        elif (number in signals.STOPS or signals.asks_to_end(number)) and not self._running:
+        elif self._running:
+            if signals.asks_to_end(number):
+                self._note_descendants()
+        elif number in signals.STOPS or signals.asks_to_end(number):
             loop.act_as_usual(number)
 
-    def _stop(self, number: int) -> None:
-        self._stop_signal, self._end_at = number, time.monotonic()
+    def _stop_as_if_by(self, number: int) -> None:
+        """Stop at once. A signal that came earlier still decides our exit status."""
+        if self._stop_signal is None:
+            self._stop_signal = number
+        self._end_at = time.monotonic()
 
     def _handle_events(self) -> None:
+        """Wait until something happens to a line, a command or the worker, and deal with it."""
         end_at = self._end_at
 
         def has_events() -> bool:
@@ -163,12 +154,15 @@ class Worker:
 
     def _start_pending(self) -> None:
         pending = self._leases.pending
-        while pending and not self._is_halted:
+        while pending and not self._tally.is_halted:
             # It leaves the list last, so that it is given back if we fail.
             try:
                 self._start(pending[0])
             except programs.CannotStart as failure:
-                self._leases.settle(pending[0], self._outcome_of_failed_start(pending[0], failure))
+                outcome = self._outcome_of_failed_start(pending[0], failure)
+                if self._tally.is_halted:
+                    self._leases.stop_fetching()
+                self._leases.settle(pending[0], outcome)
             except exits.Failure:
                 if not self._running:
                     raise
@@ -180,36 +174,12 @@ class Worker:
     def _start(self, lease: Lease) -> None:
         busy = {run.slot for run in self._running}
         slot = next(slot for slot in count(1) if slot not in busy)
-        words = self._settings.command_for(lease.line)
-        command = Command(
-            words,
-            variables={
-                "LQ_SLOT": str(slot),
-                "LQ_ATTEMPT": str(lease.attempt),
-            },
-            spawn_env=self._environment if self._runs_are_brief else None,
-            program=self._find(words[0]),
-        )
-        block = Block(self._stdout_kind) if self._writer else None
-        stderr = Tail(self._sink_for(2))
-        capture = LazyCapture(block or self._sink_for(1), stderr, pty=self._on_terminal)
-        started = time.monotonic()
-        child = Child(command, capture, stdin=self._devnull)
-        if self._settings.grace:
-            child.withhold(signal.SIGTERM)
-        self._running.append(Run(child, lease, slot, started, capture, stderr, block))
-        if self._writer and block:
-            self._writer.watch(block)
-
-    def _find(self, name: str) -> Program:
-        last, now = self._program, time.monotonic()
-        is_recent = now < self._search_again_at
-        if last and last.name == name and is_recent and os.access(last.path, os.X_OK):
-            return last
-        self._program, self._search_again_at = Program(name), now + _SEARCH_LASTS
-        return self._program
+        self._running.append(run := self._starter.start(lease, slot))
+        if self._writer and run.block:
+            self._writer.watch(run.block)
 
     def _end_taken(self) -> None:
+        """End the commands whose lines now have another holder."""
         for run in self._running:
             if run.lease.is_taken and not run.child.ended:
                 line = os.fsdecode(run.lease.line)
@@ -220,20 +190,22 @@ class Worker:
         for run in self._finished():
             if run.child.told_to_end:
                 # A Ctrl-C may reach only a command that holds the terminal.
-                self._stop(self._stop_signal or run.child.told_to_end[0])
+                self._stop_as_if_by(run.child.told_to_end[0])
                 continue
             self._running.remove(run)
-            outcome = Outcome()
+            outcome = GIVE_BACK
             try:
                 outcome = self._outcome(run)
             finally:
-                if self._stop_signal or self._is_halted:
+                # First, or the request that settles this line would lease another.
+                if self._is_stopping:
                     self._leases.stop_fetching()
                 self._conclude(run, outcome)
 
     def _conclude(self, run: Run, outcome: Outcome) -> None:
         """Settle the run's line, but not before its output is written."""
-        settle, is_final = partial(self._leases.settle, run.lease, outcome), outcome.to != "waiting"
+        settle = partial(self._leases.settle, run.lease, outcome)
+        is_final = outcome.to != "waiting"
         if self._writer and run.block and self._writer.send(run.block, is_final, settle):
             self._unwritten[run.block] = run, outcome
         else:
@@ -241,16 +213,18 @@ class Worker:
             run.capture.relay()
 
     def _settle_written(self) -> None:
-        """A line whose output could not be written is given back, and we stop."""
+        """Finish the runs whose blocks the writer is done with. If it failed at one, we stop."""
         while self._writer and self._writer.written:
             block = self._writer.written.popleft()
             run, outcome = self._unwritten.pop(block)
             if block.error:
                 self._leases.stop_fetching()
-                self._leases.settle(run.lease, Outcome() if block.destination == 1 else outcome)
+                # A line whose result is gone must run again. One that is to be retried will anyway.
+                is_result = block.destination == 1
+                self._leases.settle(run.lease, GIVE_BACK if is_result else outcome)
                 if isinstance(block.error, exits.Failure):
                     raise block.error
-                self._stop(self._stop_signal or signal.SIGPIPE)
+                self._stop_as_if_by(signal.SIGPIPE)
             run.capture.relay()
         if self._writer:
             self._writer.task.check()
@@ -263,39 +237,25 @@ class Worker:
                 with suppress(exits.Failure):
                     self._settle_written()
             for run, _ in self._unwritten.values():
-                self._leases.settle(run.lease, Outcome())
+                self._leases.settle(run.lease, GIVE_BACK)
 
     def _outcome(self, run: Run) -> Outcome:
         """Decide where the command's line goes. It is given back if it is not at fault."""
         seconds = round(time.monotonic() - run.started, 3)
-        self._runs_are_brief = seconds < BRIEF_RUN
+        self._starter.note_duration(seconds)
         try:
             status = run.child.finish(0).status
         except programs.CannotStart as failure:
             return self._outcome_of_failed_start(run.lease, failure)
         if run.lease.is_taken:
-            return Outcome()
+            return GIVE_BACK
         if status == 0:
-            self._failed_in_a_row = 0
-            return Outcome("done", status, seconds)
+            return self._tally.succeed(seconds)
         if not (pipes.has_reader(1) and pipes.has_reader(2)):
-            self._stop(self._stop_signal or signal.SIGPIPE)
-            return Outcome()
-        outcome = Outcome("failed", status, seconds, run.stderr.kept)
-        if run.lease.attempt <= self._settings.retries:
-            delay = self._settings.delay_after(run.lease.attempt)
-            outcome = outcome._replace(to="waiting", delay=round(delay, 3))
-        return self._count_failure(run.lease, outcome)
-
-    def _sink_for(self, stream: int) -> Sink | None:
-        """On a terminal, commands write through the status line."""
-        return self._status if self._status.is_live and output.same_destination(stream, 2) else None
-
-    def _count(self) -> str:
-        counts = counts_of(self._settings.queue, self._settings.server.sizes()).items()
-        shown = (f"{count} {state}" for state, count in counts if count or state != "delayed")
-        self._counts = ", ".join(shown)
-        return self._counts
+            # The command has probably failed because our reader has left.
+            self._stop_as_if_by(signal.SIGPIPE)
+            return GIVE_BACK
+        return self._tally.fail(run, status, seconds)
 
     def _outcome_of_failed_start(self, lease: Lease, failure: programs.CannotStart) -> Outcome:
         """Fail the line if it is why the command cannot start, or else raise the failure."""
@@ -304,17 +264,7 @@ class Worker:
             self._leases.stop_fetching()
             raise failure
         self._status.say(str(failure))
-        error = os.fsencode(str(failure))[-ERROR_BYTES:]
-        return self._count_failure(lease, Outcome("failed", failure.status, 0, error))
-
-    def _count_failure(self, lease: Lease, outcome: Outcome) -> Outcome:
-        self._failed += outcome.to == "failed"
-        # Retries bunch at the end of a queue, where they say nothing about this worker.
-        self._failed_in_a_row += lease.attempt == 1
-        if self._failed_in_a_row == self._settings.halt_after:
-            self._is_halted = True
-            self._leases.stop_fetching()
-        return outcome
+        return self._tally.fail_to_start(lease, failure)
 
     def _note_descendants(self) -> None:
         """Find each command's descendants now: once their parents end, they cannot be traced."""
@@ -322,6 +272,7 @@ class Worker:
             run.child.tree()
 
     def _end_commands(self) -> None:
+        """End the commands that still run, with TERM and then KILL, and give their lines back."""
         self._note_descendants()
         for run in self._running:
             if not run.child.told_to_end:
@@ -331,20 +282,11 @@ class Worker:
             run.child.terminate([signal.SIGCONT, signal.SIGKILL], loop.remaining(deadline) or 0)
             with suppress(exits.Failure):
                 run.child.finish(0)
-            self._conclude(run, Outcome())
+            self._conclude(run, GIVE_BACK)
 
     def _print_summary(self) -> None:
-        settings, parts = self._settings, []
-        if self._is_halted:
-            parts.append(f"halted after {_counted(settings.halt_after or 0, 'failure')} in a row")
-        if self._failed:
-            url = shlex.quote(settings.server.url_of(settings.queue + b".failed"))
-            parts.append(f"{_counted(self._failed, 'line')} failed; see: lq list --long {url}")
+        parts = self._tally.summary()
         if self._leases.found_no_queue and os.isatty(2):
-            parts.append(f"no such queue, so nothing to do: '{os.fsdecode(settings.queue)}'")
+            parts.append(f"no such queue, so nothing to do: '{os.fsdecode(self._settings.queue)}'")
         if parts:
             messages.say("; ".join(parts))
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
