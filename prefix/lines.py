@@ -1,4 +1,12 @@
-"""Labelling a stream: a template renders the labels, and a sink writes each line whole."""
+"""Labelling a stream: a `Template` renders the labels, and `Lines` writes each line whole.
+
+Output arrives in blocks that may end in the middle of a line. `Lines` labels all the whole lines of
+a block at once, and keeps the unfinished rest until its newline comes. Every write is made under
+the destination's lock, which other prefixes and spew take too, so none of them tears a line.
+
+A terminal is the exception, as a prompt must show before its line ends. There the unfinished line
+goes out after a short delay, through a `redraw.Row` that keeps its label in place.
+"""
 
 import _thread
 import os
@@ -24,8 +32,17 @@ MAX_LABELLED_BLOCK = 4 * 1024 * 1024
 ESCAPE = b"\x1b"
 # Stands for the line's number in a rendered label. No argument can hold a NUL.
 NUMBER = b"\0"
-_TOKENS = {b"T": (b"{", b"%Y-%m-%dT%H:%M:%S"), b"t": (b"{", b"%s")}
-_TOKENS |= {letter: (letter, b"") for letter in (b"p", b"n", b"e", b"i")}
+# The two kinds of part in a template that are not named by a token's letter.
+_LITERAL, _TIME = "literal", "time"
+# For each letter that may follow a %, the kind of its part and that part's text.
+_TOKENS = {
+    b"T": (_TIME, b"%Y-%m-%dT%H:%M:%S"),
+    b"t": (_TIME, b"%s"),
+    b"p": ("pid", b""),
+    b"n": ("number", b""),
+    b"e": ("elapsed", b""),
+    b"i": ("gap", b""),
+}
 
 
 class Template:
@@ -35,28 +52,41 @@ class Template:
     colors = b""
 
     def __init__(self, text: bytes, before: bytes = b"", after: bytes = b"", utc: bool = False):
-        self.pid = self._count = 0
-        self._parts, self._before, self._after, self._utc = _parse(text), before, after, utc
-        tokens = [token for token, _ in self._parts]
-        self._numbers = tokens.count(b"n")
-        self.counts_lines = b"n" in tokens or b"i" in tokens
-        self._started = self._previous = time.monotonic()
+        """`text` is the template as typed. `before` and `after` go around each label."""
+        self.pid = 0
+        self._parts = _parse(text)
+        self._before, self._after = before, after
+        self._utc = utc
+        kinds = [kind for kind, _ in self._parts]
+        self._numbers_per_label = kinds.count("number")
+        # Whether a label depends on the earlier lines of its stream.
+        self.counts_lines = "number" in kinds or "gap" in kinds
+        self._lines_numbered = 0
+        self._started_at = self._last_line_at = time.monotonic()
 
     def apply(self, block: bytes) -> bytes:
         """Label whole lines that arrived together, and so share one time."""
         now, clock = time.time(), time.monotonic()
-        first, later = (self.render(now, clock, gap) for gap in (clock - self._previous, 0))
-        self._previous = clock
-        if self._numbers:
-            # One % operation numbers the whole block, far faster than a loop would.
-            numbers = tuple(range(self._count + 1, self._count + block.count(b"\n") + 1))
-            self._count += len(numbers)
-            numbers = tuple(sorted(numbers * self._numbers)) if self._numbers > 1 else numbers
-            block = block.replace(b"%", b"%%")
-            first, later = (s.replace(b"%", b"%%").replace(NUMBER, b"%d") for s in (first, later))
-        labelled = block.replace(b"\n", b"\n" + later)
-        labelled = first + memoryview(labelled)[: len(labelled) - len(later)]
-        return labelled % numbers if self._numbers else labelled
+        first_label = self.render(now, clock, gap=clock - self._last_line_at)
+        later_label = self.render(now, clock, gap=0)
+        self._last_line_at = clock
+        if not self._numbers_per_label:
+            return _with_labels(block, first_label, later_label)
+        # The block becomes a format, as one % operation numbers it far faster than a loop would.
+        numbers = self._next_numbers(block.count(b"\n"))
+        layout = _with_labels(
+            block.replace(b"%", b"%%"), _as_format(first_label), _as_format(later_label)
+        )
+        return layout % numbers
+
+    def _next_numbers(self, lines: int) -> tuple[int, ...]:
+        """The numbers of the next lines, each as many times as a label shows it."""
+        first = self._lines_numbered + 1
+        self._lines_numbered += lines
+        numbers = tuple(range(first, first + lines))
+        if self._numbers_per_label > 1:
+            return tuple(sorted(numbers * self._numbers_per_label))
+        return numbers
 
     def apply_long(self, pieces: "Iterable[bytes]") -> "Iterator[bytes]":
         """Label one line that is too long for memory. The pieces lack its newline."""
@@ -65,22 +95,32 @@ class Template:
         yield b"\n"
 
     def next_label(self) -> bytes:
-        return Template.apply(self, b"\n")[:-1]
+        """The label alone, for a line whose text the caller writes. It counts as a line."""
+        return Template.apply(self, b"\n").removesuffix(b"\n")
 
     def track_colors(self, text: bytes) -> None:
         """Update `colors` for that output. A plain label leaves them alone, and need not."""
 
     def render(self, now: float, clock: float, gap: float) -> bytes:
         """All that goes before a line, at that wall and monotonic time, `gap` after the last."""
-        values = {b"n": NUMBER, b"p": b"%d" % self.pid}
-        values |= {b"e": b"%.3f" % (clock - self._started), b"i": b"%.3f" % gap}
-        label = b"".join(
-            self._strftime(text, now) if token == b"{" else values.get(token, text)
-            for token, text in self._parts
-        )
+        values = {
+            "number": NUMBER,
+            "pid": b"%d" % self.pid,
+            "elapsed": b"%.3f" % (clock - self._started_at),
+            "gap": b"%.3f" % gap,
+        }
+        label = b""
+        for kind, text in self._parts:
+            if kind == _LITERAL:
+                label += text
+            elif kind == _TIME:
+                label += self._strftime(text, now)
+            else:
+                label += values[kind]
         return self._before + self._decorate(label, now) + self._after
 
     def _decorate(self, label: bytes, now: float) -> bytes:
+        """A subclass pads, colours or quotes the label here."""
         return label
 
     def _strftime(self, layout: bytes, now: float) -> bytes:
@@ -93,22 +133,34 @@ class Template:
         return os.fsencode(time.strftime(os.fsdecode(layout), moment))
 
 
-def _parse(text: bytes) -> list[tuple[bytes, bytes]]:
-    """Each part is a token's letter, `{` and a time's format, or no letter and literal text."""
+def _parse(text: bytes) -> list[tuple[str, bytes]]:
+    """Split a template into parts, each a kind and a text: a literal's own, or a time's format."""
     parts = []
     while text:
         literal, percent, text = text.partition(b"%")
-        parts.append((b"", literal))
-        if (letter := text[:1]) in _TOKENS:
+        parts.append((_LITERAL, literal))
+        letter = text[:1]
+        if letter in _TOKENS:
             parts.append(_TOKENS[letter])
             text = text[1:]
         elif letter == b"{" and b"}" in text:
             layout, _, text = text[1:].partition(b"}")
-            parts.append((b"{", layout))
-        else:
-            parts.append((b"", percent))
+            parts.append((_TIME, layout))
+        else:  # %% is one percent sign, and an unknown token stays as typed.
+            parts.append((_LITERAL, percent))
             text = text.removeprefix(b"%")
     return parts
+
+
+def _with_labels(lines: bytes, first_label: bytes, later_label: bytes) -> bytes:
+    labelled = lines.replace(b"\n", b"\n" + later_label)
+    end = len(labelled) - len(later_label)  # No line follows the last newline.
+    return first_label + memoryview(labelled)[:end]
+
+
+def _as_format(label: bytes) -> bytes:
+    """The label as a format for the % operator, with a field for each line number."""
+    return label.replace(b"%", b"%%").replace(NUMBER, b"%d")
 
 
 class Lines(Sink):
@@ -125,50 +177,62 @@ class Lines(Sink):
         self._interactive = interactive
         self._lock = output.Lock(destination)
         self._to_pipe = pipes.is_pipe(destination)
-        # Most runs need neither of these, and are spared their imports.
+        # The unfinished line that we hold, and the one that a terminal already shows. Most runs
+        # have neither, and are spared their imports.
         self._partial: Spool | None = None
         self._row: Row | None = None
-        self._grown_at = 0.0
+        self._partial_grew_at = 0.0
 
     def begin(self, pid: int, source: int) -> None:
         self.template.pid = pid
-        # Every byte may be a line of its own, and get a label.
-        label = self.template.render(time.time(), time.monotonic(), 0).replace(NUMBER, bytes(10))
-        self.largest_write = min(output.BLOCK, MAX_LABELLED_BLOCK // (len(label) + 1) + 1)
+        # Every byte may be a line of its own and get a label, so a long label means short reads.
+        label = self.template.render(time.time(), time.monotonic(), 0)
+        longest_label = len(label.replace(NUMBER, b"9999999999"))
+        self.largest_write = min(output.BLOCK, MAX_LABELLED_BLOCK // (longest_label + 1) + 1)
 
     def write(self, data: bytes) -> None:
-        if whole := data.rfind(b"\n") + 1:
+        end_of_lines = data.rfind(b"\n") + 1
+        if end_of_lines:
             with self._mutex, self._lock:
-                self._write_lines(data[:whole])
+                self._write_lines(data[:end_of_lines])
             self.flush_at = None
-        if whole < len(data):
-            from runutils.common.streams.spool import Spool
+        if end_of_lines < len(data):
+            self._add_to_partial(data[end_of_lines:])
 
-            self._partial = self._partial or Spool()
-            self._partial.write(data[whole:])
-            self._grown_at = time.monotonic()
-            if self._interactive and self.flush_at is None:
-                self.flush_at = self._grown_at + PROMPT_DELAY
+    def _add_to_partial(self, data: bytes) -> None:
+        from runutils.common.streams.spool import Spool
+
+        self._partial = self._partial or Spool()
+        self._partial.write(data)
+        self._partial_grew_at = time.monotonic()
+        if self._interactive and self.flush_at is None:
+            self.flush_at = self._partial_grew_at + PROMPT_DELAY
 
     def flush(self) -> None:
+        """Show the unfinished line on the terminal, as it may be a prompt."""
         self.flush_at = None
         with self._mutex, self._lock:
             self._show(self._take_partial(b""))
 
     def end(self) -> None:
-        if self._partial or (self._row and self._row.has_begun()):
+        if self._partial or self._is_partial_shown():
             self.write(b"\n")
 
     def pause(self) -> None:
-        if time.monotonic() - self._grown_at > STALE_LINE or self._is_long():
+        """A relay takes over. Leave it the unfinished line only if that is short and growing."""
+        is_stale = time.monotonic() - self._partial_grew_at > STALE_LINE
+        if is_stale or self._is_partial_long():
             self.end()
 
     def for_relay(self) -> Sink:
         self._lock = output.Lock(self.destination)
         return self
 
-    def _is_long(self) -> bool:
+    def _is_partial_long(self) -> bool:
         return self._partial is not None and self._partial.size > output.BLOCK
+
+    def _is_partial_shown(self) -> bool:
+        return self._row is not None and self._row.has_begun()
 
     def _take_partial(self, ending: bytes) -> "Iterator[bytes]":
         """Remove the unfinished line, and yield it a block at a time, and then `ending`."""
@@ -179,22 +243,23 @@ class Lines(Sink):
         yield ending
 
     def _write_lines(self, block: bytes) -> None:
-        if self._is_long() or (self._row and self._row.has_begun()):
+        """Write whole lines, of which the first completes the unfinished line, if there is one."""
+        if self._is_partial_long() or self._is_partial_shown():
             ending, _, block = block.partition(b"\n")
-            if self._interactive:
-                self._show(self._take_partial(ending + b"\n"))
-            else:
-                for piece in self.template.apply_long(self._take_partial(ending)):
-                    output.pass_on(self.destination, piece)
+            self._finish_partial(ending)
         block = b"".join(self._take_partial(block))
-        if self._interactive and (b"\r" in block or ESCAPE in block):
-            from runutils.prefix import redraw
-
-            if redraw.CONTROL.search(block):
-                self._show([block])
-                return
-        if block:
+        if self._interactive and _redraws(block):
+            self._show([block])
+        elif block:
             self._write_whole(self.template.apply(block))
+
+    def _finish_partial(self, ending: bytes) -> None:
+        """Write the unfinished line a piece at a time, and then its ending and a newline."""
+        if self._interactive:
+            self._show(self._take_partial(ending + b"\n"))
+        else:
+            for piece in self.template.apply_long(self._take_partial(ending)):
+                output.pass_on(self.destination, piece)
 
     def _write_whole(self, lines: bytes) -> None:
         """Write no more than a pipe has room for, or a writer that takes no lock could get in."""
@@ -202,8 +267,7 @@ class Lines(Sink):
         while start < len(lines):
             end = len(lines)
             if self._to_pipe and end - start > select.PIPE_BUF:
-                end = lines.rfind(b"\n", start, start + pipes.room(self.destination)) + 1
-                end = end or lines.index(b"\n", start) + 1
+                end = _end_of_lines_that_fit(lines, start, pipes.room(self.destination))
             output.pass_on(self.destination, memoryview(lines)[start:end])
             start = end
 
@@ -214,3 +278,20 @@ class Lines(Sink):
         self._row = self._row or Row(self.template)
         for piece in filter(None, pieces):
             output.pass_on(self.destination, self._row.render(piece))
+
+
+def _end_of_lines_that_fit(lines: bytes, start: int, room: int) -> int:
+    """Where the last line that fits in that room ends, or the first line if none fits."""
+    newline = lines.rfind(b"\n", start, start + room)
+    if newline < 0:
+        newline = lines.index(b"\n", start)
+    return newline + 1
+
+
+def _redraws(block: bytes) -> bool:
+    """Whether it has a control that moves a terminal's cursor, or erases."""
+    if b"\r" not in block and ESCAPE not in block:
+        return False
+    from runutils.prefix import redraw
+
+    return redraw.CONTROL.search(block) is not None

@@ -26,6 +26,7 @@ OPTIONS = (
     Option("--pty"),
     FOREGROUND,
 )
+STREAM_NAMES = {1: b"STDOUT| ", 2: b"STDERR| "}
 
 
 def color_choice(text: str) -> str:
@@ -48,16 +49,22 @@ class Settings:
         self.pty = arguments.has("--pty")
 
 
+def wants_color(settings: Settings, stream: int) -> bool:
+    if settings.color != "auto":
+        return settings.color == "always"
+    is_declined = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return os.isatty(stream) and not is_declined
+
+
 def template_for(settings: Settings, stream: int) -> Template:
+    """The simplest kind of template that does what the settings ask for that stream."""
     text, after = settings.template, settings.delimiter
     if settings.json:
         from runutils.prefix.records import Records
 
         return Records(text, stream, settings.utc)
-    before = (b"STDOUT| " if stream == 1 else b"STDERR| ") if settings.name_streams else b""
-    color = settings.color == "always"
-    if settings.color == "auto" and os.isatty(stream):
-        color = not (os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb")
+    before = STREAM_NAMES[stream] if settings.name_streams else b""
+    color = wants_color(settings, stream)
     if color or settings.pad or ESCAPE in text + after:
         from runutils.prefix.styled import Styled
 
@@ -66,6 +73,8 @@ def template_for(settings: Settings, stream: int) -> Template:
 
 
 def make_sinks(settings: Settings) -> tuple[Lines, Lines | None]:
+    """The sinks for stdout and stderr. The second is None if stderr gets no labels."""
+
     def lines(stream: int, mutex: _thread.LockType) -> Lines:
         interactive = os.isatty(stream) and not settings.json  # Half an object is of no use.
         return Lines(stream, template_for(settings, stream), mutex, interactive)
@@ -77,12 +86,14 @@ def make_sinks(settings: Settings) -> tuple[Lines, Lines | None]:
         return stdout, None
     if not output.same_destination(1, 2):
         return stdout, lines(2, _thread.allocate_lock())
-    kept_apart = settings.name_streams or settings.json or stdout.template.counts_lines
-    # Only one pipe for both keeps the order of the lines.
-    return stdout, lines(2, mutex) if kept_apart or descriptors.was_closed(1) else stdout
+    tells_streams_apart = settings.name_streams or settings.json or stdout.template.counts_lines
+    if tells_streams_apart or descriptors.was_closed(1):
+        return stdout, lines(2, mutex)
+    return stdout, stdout  # One sink means one pipe for both, which keeps the order of the lines.
 
 
 def label_stdin(arguments: Arguments, sink: Lines) -> int:
+    """`prefix -`: label our own stdin, with no command."""
     if extra := arguments.operands[1:]:
         raise exits.Failure(f"unexpected argument after -: '{extra[0]}' (options go before it)")
     if arguments.has("--pty"):

@@ -34,5 +34,6 @@ class Records(Template):
     def _decorate(self, label: bytes, now: float) -> bytes:
         moment = datetime.fromtimestamp(now, UTC).astimezone(UTC if self._utc else None)
         time = moment.isoformat(timespec="microseconds").encode()
+        # The marks of line numbers are filled in later, and so must not be escaped.
         escaped = NUMBER.join(b"".join(_escape([part])) for part in label.split(NUMBER))
         return b'{"time":"%s","label":"%s"' % (time, escaped)

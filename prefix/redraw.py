@@ -1,11 +1,26 @@
-"""Keeping the label on a terminal's line while the command redraws that line."""
+"""Keeping the label on a terminal's line while the command redraws that line.
+
+The command believes that its line starts at the left margin, where our label is. So whenever it
+returns the cursor there, as a progress bar does with CR, we draw the label again before its next
+text. A line keeps the label that it got first, however often it is redrawn.
+"""
 
 import codecs
 import re
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from runutils.prefix.lines import Template
+    from typing import Protocol
+
+    class Labels(Protocol):
+        """What a row needs of a `lines.Template`."""
+
+        colors: bytes
+
+        def next_label(self) -> bytes: ...
+
+        def track_colors(self, text: bytes) -> None: ...
+
 
 # The controls that would leave the cursor in the label's place, or wipe the label.
 _MOVE = rb"(?P<move>\r|\x1bc|\x1b\[(?:\d{0,4}G|\d*[EF]|\d{3,}D|\d*(?:;[01]?)?[Hf]))"
@@ -21,10 +36,12 @@ _PARTIAL_CONTROL = re.compile(rb"\x1b(\[[0-?]{0,70})?\Z")
 class Row:
     """The line that the cursor is on. Its label is put off until there is something to show."""
 
-    def __init__(self, template: "Template") -> None:
+    def __init__(self, template: "Labels") -> None:
         self._template = template
         self._label: bytes | None = None
-        self._at_margin, self._shows_label = True, False
+        # Whether the cursor is at the left margin, and whether the label is on the screen.
+        self._at_margin = True
+        self._shows_label = False
         # The start of a character or a control waits for its end, or a label could land inside it.
         self._pending = b""
 
@@ -34,8 +51,10 @@ class Row:
     def render(self, text: bytes) -> bytes:
         """What to send the terminal for more of the command's output."""
         text = self._pending + text
-        control = _PARTIAL_CONTROL.search(text)
-        end = control.start() if control else codecs.utf_8_decode(text, "ignore")[1]
+        if control := _PARTIAL_CONTROL.search(text):
+            end = control.start()
+        else:
+            _, end = codecs.utf_8_decode(text, "ignore")  # It stops before half a character.
         self._pending = text[end:]
         return _PIECE.sub(self._render_piece, text[:end])
 
@@ -44,20 +63,41 @@ class Row:
         if self._label is None:
             self._label = self._template.next_label()
         if match["newline"]:
-            piece = (b"" if self._shows_label else self._draw_label()) + self._reset() + piece
-            self._label, self._at_margin, self._shows_label = None, True, False
-        elif match["move"]:
-            self._at_margin = True
-            if piece.endswith(b"G") and (column := int(piece[2:-1] or 1)) > 1:
-                return b"\r" + self._draw_label() + b"\x1b[%dC" % (column - 1)
-        elif match["erase"]:
-            if piece in _ERASE_LEFT and not self._at_margin:
-                piece, self._at_margin = piece + b"\r", True
-            self._shows_label &= not self._at_margin
-        elif match["text"]:
-            piece = (self._draw_label() if self._at_margin else b"") + piece
-            self._template.track_colors(match[0])
+            return self._end_line(piece)
+        if match["move"]:
+            return self._move(piece)
+        if match["erase"]:
+            return self._erase(piece)
+        if match["text"]:
+            return self._text(piece)
         return piece
+
+    def _end_line(self, newline: bytes) -> bytes:
+        label = b"" if self._shows_label else self._draw_label()
+        self._label = None
+        self._at_margin, self._shows_label = True, False
+        return label + self._reset() + newline
+
+    def _move(self, control: bytes) -> bytes:
+        """A move to a column past the first becomes a move from the label's end."""
+        self._at_margin = True
+        if control.endswith(b"G") and (column := int(control[2:-1] or 1)) > 1:
+            return b"\r" + self._draw_label() + b"\x1b[%dC" % (column - 1)
+        return control
+
+    def _erase(self, control: bytes) -> bytes:
+        """An erasure that takes the label with it leaves us at the margin, to draw it again."""
+        if control in _ERASE_LEFT and not self._at_margin:
+            control += b"\r"
+            self._at_margin = True
+        if self._at_margin:
+            self._shows_label = False
+        return control
+
+    def _text(self, text: bytes) -> bytes:
+        label = self._draw_label() if self._at_margin else b""
+        self._template.track_colors(text)
+        return label + text
 
     def _draw_label(self) -> bytes:
         self._at_margin, self._shows_label = False, True
