@@ -98,16 +98,20 @@ class Entry:
         return False
 
     def _decode(self, details: bytes) -> None:
+        """Set the fields from the line of numbers and the words. Raises ValueError if damaged."""
         head, _, rest = details.partition(b"\n")
         _, self.status, _, self.stderr_size, *newer = map(int, head.split())
         # Earlier releases wrote fewer numbers.
         newer += [0] * (5 - len(newer))
-        self.unread, programs, versions, self.archive_size, self.archive_count = newer
+        self.unread, program_count, version_count, self.archive_size, self.archive_count = newer
         self.label, *words = map(os.fsdecode, rest.split(b"\0"))
-        versions_at = len(words) - 2 * versions
-        programs_at = versions_at - programs
-        self.command, self.programs = words[:programs_at], words[programs_at:versions_at]
-        self.versions = dict(zip(words[versions_at::2], words[versions_at + 1 :: 2], strict=True))
+        # The words are the command, the programs' paths, and a word and a version for each program.
+        versions_at = len(words) - 2 * version_count
+        programs_at = versions_at - program_count
+        self.command = words[:programs_at]
+        self.programs = words[programs_at:versions_at]
+        pairs = words[versions_at:]
+        self.versions = dict(zip(pairs[::2], pairs[1::2], strict=True))
 
     @property
     def archive_start(self) -> int:
@@ -117,6 +121,7 @@ class Entry:
         return 0 <= self.age < seconds
 
     def is_in_place(self) -> bool:
+        """Whether it is still the file at its path: neither replaced nor forgotten."""
         try:
             return os.lstat(self.path).st_ino == self.inode
         except FileNotFoundError:
@@ -128,6 +133,7 @@ class Entry:
 
 
 def open_entry(path: str) -> Entry | None:
+    """The entry at that path, with the details that belong to it, or None if there is none."""
     for _ in range(_MOST_ATTEMPTS):
         try:
             entry = Entry(path)

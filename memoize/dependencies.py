@@ -1,4 +1,10 @@
-"""--dep and --hash: what files, trees and patterns add to the key."""
+"""--dep and --hash: what files, trees and patterns add to the key.
+
+Each named path gets a version: a text that changes when its files do. For --dep that comes from
+their times, sizes, inodes and modes, and for --hash from their contents. A directory's version is a
+hash of its members' names and versions. The scan also notes a stamp of each file, so that a second
+scan after the run can tell whether the output was made from what the key says.
+"""
 
 import errno
 import os
@@ -32,6 +38,8 @@ def fixed_part(typed: str) -> str:
 
 
 class Dependencies:
+    """Scans the paths once. `fields` is then what they add to the key."""
+
     def __init__(
         self,
         deps: list[str],
@@ -67,7 +75,7 @@ class Dependencies:
             return "no such dependency: '" + "', '".join(required) + "'"
         return None
 
-    def changed(self) -> str:
+    def changed(self) -> str | None:
         """A file that has changed since the last scan, if any, even if it has been changed back."""
         before, self._stamps = self._stamps, {}
         for path in self._paths:
@@ -75,7 +83,8 @@ class Dependencies:
                 self._scan(path, by_content=False)
             except (OSError, exits.Failure):
                 return path
-        return min(before.items() ^ self._stamps.items(), default=("",))[0]
+        differences = before.items() ^ self._stamps.items()
+        return min((path for path, _ in differences), default=None)
 
     def _scan(self, typed: str, by_content: bool) -> str:
         """The version of a path or pattern: a text that changes when its files do."""
@@ -84,14 +93,17 @@ class Dependencies:
         self._trees: dict[tuple[int, int], str] = {}
         if not is_pattern(typed):
             return self._named(typed)
-        rows, covered = [], "\0"
+        rows = []
+        inside_last: str | None = None  # What the paths inside the last match begin with.
         for path in _matches(typed):
-            if not (path.startswith(covered) or self._is_left_out(path, typed)):
+            is_covered = inside_last is not None and path.startswith(inside_last)
+            if not (is_covered or self._is_left_out(path, typed)):
                 rows.append(f"{path}\0{self._named(path)}")
-                covered = os.path.join(path, "")
+                inside_last = os.path.join(path, "")
         return _digest(rows) if rows else MISSING
 
     def _is_left_out(self, match: str, pattern: str) -> bool:
+        """Whether the match is generated, or in a tool's cache that the pattern does not name."""
         if any(name not in pattern for name in _TOOL_CACHES.intersection(match.split("/"))):
             return True
         if not self._generated:
@@ -110,6 +122,7 @@ class Dependencies:
         return all(self._is_generated(f"{place}/{name}") for name in os.listdir(place))
 
     def _named(self, path: str) -> str:
+        """The version of whatever that path leads to, through any links."""
         if not (status := _stat(path)):
             return MISSING
         if self._by_content and not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
@@ -143,7 +156,8 @@ class Dependencies:
         if (identity := _identity(status)) in self._trees:
             return self._trees[identity]
         self._trees[identity] = "directory"
-        rows, real_path = [], os.path.realpath(path) if self._generated else ""
+        rows = []
+        real_path = os.path.realpath(path) if self._generated else None
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for entry in sorted(os.scandir(descriptor), key=lambda entry: entry.name):
@@ -191,9 +205,11 @@ def _glob(pattern: str) -> set[str]:
     if "**" not in parts:
         return set(glob.glob(pattern))
     at = parts.index("**")
-    head, rest = "/".join([*parts[:at], ""]), parts[at + 1 :]
+    head = "/".join([*parts[:at], ""])  # With its last slash, so that it matches only directories.
+    rest = parts[at + 1 :]
     directories = sorted(glob.glob(head)) if head else [""]
-    found, entered = set() if rest else set(directories), set()
+    found = set() if rest else set(directories)
+    entered = set()
     for directory in directories:  # The list grows as we go.
         escaped = glob.escape(directory)
         found |= _glob(escaped + "/".join(rest or ["*"]))

@@ -1,20 +1,17 @@
 """Writing an entry: one writer at a time, and nothing to see until it is whole.
 
 A writer locks the entry's `.partial` file, and fills it with the command's output. Beside it, the
-file for the next details holds only the writer's pid for now; `--forget` cancels the run by
-removing that. To commit, the writer fills in the details and renames both files into place.
+file for the next details holds only a note for waiters (see `writer`), and `--forget` cancels the
+run by removing that. To commit, the writer fills in the details and renames both files into place.
 
 A writer that is KILLed leaves those two files, unlocked. The next writer or sweep removes them.
 """
 
-import fcntl
 import os
 
-from runutils.common.cli import exits, messages
-from runutils.common.process import loop
+from runutils.common.cli import exits
 from runutils.common.state import directories, locks
 from runutils.common.streams import output
-from runutils.common.system import proc
 from runutils.memoize import cache
 from runutils.memoize.cache import DETAILS, FAILURE, NAMED, NEXT_DETAILS, PARTIAL, beside
 from runutils.memoize.lookup import Lookup
@@ -23,8 +20,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from runutils.common.streams.spool import Spool
 
-# How long a caller waits for another run before it says so.
-_SILENT_WAIT = 1.0
 # The archive's size and its count of members have a fixed width, as they are filled in last.
 _ARCHIVE_FIELDS = b"%15d %10d"
 
@@ -68,6 +63,7 @@ class Draft:
         return self._is_locked
 
     def _open(self) -> int:
+        """Open the draft's file, making it and its directory if they are missing."""
         self._lookup.locate()
         self._path = beside(self._lookup.path, PARTIAL)
         self._details_path = beside(self._lookup.path, NEXT_DETAILS)
@@ -77,49 +73,19 @@ class Draft:
         except exits.Failure:
             # Root's output is private, so we can neither wait for its draft nor be served by it.
             is_roots = os.path.lexists(self._path) and os.lstat(self._path).st_uid == 0
-            if not (is_roots and os.stat(directory).st_uid == os.geteuid() != 0):
+            user = os.geteuid()
+            if not (is_roots and user != 0 and os.stat(directory).st_uid == user):
                 raise
         directories.remove(self._path)
         return directories.open_file(self._path, os.O_RDWR, 0o600)
 
     def _wait_for_writer(self) -> None:
-        if self._is_written_by_ancestor():
-            raise _Busy(f"a parent process is writing this same entry: '{self._lookup.path}'")
-        messages.log("waiting for another run of this command")
-        task = loop.Task(fcntl.flock, self.descriptor, fcntl.LOCK_EX)
-        if not loop.wait(lambda: task.done, _SILENT_WAIT):
-            self._explain_wait()
-        loop.wait(lambda: task.done)
-        task.check()
+        from runutils.memoize import writer
 
-    def _is_written_by_ancestor(self) -> bool:
-        """Where the kernel does not show who holds a lock, the writer's own note does."""
-        from runutils.common.state import holders
-
-        if holders.held_by_ancestor(self.descriptor):
-            return True
-        writer = self._writer()
-        return writer is not None and writer[0] in proc.ancestors(os.getpid())
-
-    def _writer(self) -> tuple[int, bool] | None:
-        """The pid of the run that is writing the entry, and whether that is a refresh."""
-        try:
-            with open(self._details_path, "rb") as file:
-                pid, _, role = file.read(32).partition(b" ")
-        except OSError:
-            return None
-        return (int(pid), role != b"miss") if pid.isdigit() else None
-
-    def _explain_wait(self) -> None:
-        """Behind an ordinary miss a script waits in silence, as it would for the command."""
-        writer = self._writer()
-        # Unless that run has just ended, it was cancelled, and its output will not serve us.
-        is_gone = not os.path.lexists(self._details_path)
-        is_cancelled = is_gone and locks.is_at(self.descriptor, self._path)
-        if writer and writer[1]:
-            messages.say(f"waiting for a refresh of this entry by pid {writer[0]}")
-        elif is_cancelled or os.isatty(2):
-            messages.say("waiting for an earlier run of this command to end")
+        path = self._lookup.path
+        if writer.is_ancestor(path, self.descriptor):
+            raise _Busy(f"a parent process is writing this same entry: '{path}'")
+        writer.wait_for_lock(path, self.descriptor)
 
     def begin(self, is_refresh: bool) -> None:
         """The command is about to run. From here on, --forget and --clear cancel the draft."""
@@ -128,7 +94,8 @@ class Draft:
             self._details = directories.open_file(self._details_path, os.O_RDWR | os.O_EXCL, 0o600)
             locks.lock(self._details)
             directories.set_in_use(self._details, True)
-            output.write(self._details, b"%d%s" % (os.getpid(), b"" if is_refresh else b" miss"))
+            note = f"{os.getpid()}" if is_refresh else f"{os.getpid()} miss"
+            output.write(self._details, note.encode())
             self.is_writable = True
         except exits.Failure as failure:
             self.failure = failure
@@ -183,15 +150,19 @@ class Draft:
         if stderr and stderr.size:
             stderr.send(file)
         if lookup.generated and not status:
-            from runutils.memoize import archive
-
-            start = os.lseek(file, 0, os.SEEK_CUR)
-            count = archive.store(lookup.generated.places, file)
-            size = os.fstat(file).st_size - start
-            output.write_at(file, _ARCHIVE_FIELDS % (size, count), len(head))
+            self._append_archive(lookup.generated.places, fields_at=len(head))
         if stderr_size > 0 or lookup.generated:
             os.fsync(file)
         return head[:1]
+
+    def _append_archive(self, places: list[str], fields_at: int) -> None:
+        """Add the generated paths to the details, and fill in the archive's size and count."""
+        from runutils.memoize import archive
+
+        start = os.lseek(self._details, 0, os.SEEK_CUR)
+        count = archive.store(places, self._details)
+        size = os.fstat(self._details).st_size - start
+        output.write_at(self._details, _ARCHIVE_FIELDS % (size, count), fields_at)
 
     def _rename(self, path: str, first_byte: bytes) -> bool:
         """Put the output and its details in place, as one step for readers.

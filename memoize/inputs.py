@@ -1,4 +1,10 @@
-"""What a command's output depends on besides its words: its input, and the program that it is."""
+"""What a command's output depends on besides its words: its input, and the program that it is.
+
+Without --stdin the key leaves stdin out, and memoize takes none of it. An entry is then sound only
+if its command read nothing, which `StdinWatch` finds out. The entry also records what stdin offered
+to that run, and answers only callers that offer no more: a command that was offered nothing might
+have read bytes, had there been any.
+"""
 
 import fcntl
 import os
@@ -12,10 +18,12 @@ from runutils.common.streams import output
 from runutils.common.system import pipes
 from runutils.common.system.signals import signal
 
-# What stdin offers. A silent pipe may be idle for good, or have a writer that is slow to start.
+# What stdin offers, from least to most. A silent pipe may be idle for good, or have a slow writer.
 NOTHING, SILENCE, BYTES = range(3)
 # How much of a program tells a script from a binary.
 _HEAD = 512
+# How many words of a stack are sought on PATH.
+_MOST_WORDS_OF_A_STACK = 32
 
 
 def offset() -> int | None:
@@ -38,13 +46,17 @@ def offered() -> int:
     """What stdin offers now. We take none of it."""
     if is_stream():
         count, hung_up = stream_state()
-        return BYTES if count else NOTHING if hung_up else SILENCE
+        if count:
+            return BYTES
+        return NOTHING if hung_up else SILENCE
     if os.isatty(0) or not _can_give_input(0):
         return NOTHING
     if (start := offset()) is None:
         return BYTES
-    size = os.fstat(0).st_size  # The files in /proc have none.
-    return BYTES if (size > start if size else os.pread(0, 1, start)) else NOTHING
+    size = os.fstat(0).st_size
+    # The files in /proc have no size, so only a read can tell.
+    has_more = size > start if size else bool(os.pread(0, 1, start))
+    return BYTES if has_more else NOTHING
 
 
 def _can_give_input(descriptor: int) -> bool:
@@ -87,12 +99,16 @@ class StdinWatch:
         from runutils.common.system import reading
 
         self._offset = offset()
-        self._stream = stream_state() if is_stream() else None
+        self._is_stream = is_stream()
+        # For a pipe or socket: how many bytes waited in it, and whether its writer had left.
+        self._waited, self._was_hung_up = stream_state() if self._is_stream else (0, False)
+        # A descriptor that becomes readable when stdin is accessed, where the system has such.
         self._listener = None
-        if not self._stream:
+        if not self._is_stream:
             # /dev/stdin has an offset of its own, so opening that counts too.
             self._listener = reading.watch_stdin(also_opening=True)
-        elif not self._stream[1]:
+        elif not self._was_hung_up:
+            # A write could hide a read of the same size, so each write leaves SIGURG pending.
             loop.start()
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
             reading.signal_on_write_to_stdin(signal.SIGURG)
@@ -100,8 +116,8 @@ class StdinWatch:
 
     def was_read(self) -> bool:
         """Whether the command read stdin. True also if that cannot be ruled out."""
-        if self._stream:
-            return self._was_stream_read(*self._stream)
+        if self._is_stream:
+            return self._was_stream_read()
         if self._offset is None and self._listener is None:
             return True  # A device has no offset, so nothing would have shown a read.
         return self._was_accessed() or offset() != self._offset
@@ -109,7 +125,7 @@ class StdinWatch:
     def _was_accessed(self) -> bool:
         return self._listener is not None and pipes.bytes_waiting(self._listener) > 0
 
-    def _was_stream_read(self, waited: int, was_hung_up: bool) -> bool:
+    def _was_stream_read(self) -> bool:
         """Compare the pipe or socket with what it was before the command. The first row decides:
 
         bytes that wait now                 it was read
@@ -119,6 +135,7 @@ class StdinWatch:
         as many, and nothing else is new    if more were written meanwhile
         otherwise                           if it was accessed, or if we could not have seen that
         """
+        waited, was_hung_up = self._waited, self._was_hung_up
         waiting, is_hung_up = stream_state()
         if waiting < waited:
             return True
@@ -127,26 +144,33 @@ class StdinWatch:
         if not waiting and is_hung_up and not was_hung_up:
             return True
         if (waiting, is_hung_up) == (waited, was_hung_up):
-            # A socket does not tell us of a write. An access counts only there, as a peek is one.
-            return (
-                signal.SIGURG in signal.sigpending() if pipes.is_pipe(0) else self._was_accessed()
-            )
+            if pipes.is_pipe(0):  # An access is no proof here, as a peek is one too.
+                return signal.SIGURG in signal.sigpending()
+            return self._was_accessed()  # A socket does not tell us of a write.
         return self._was_accessed() or self._listener is None
 
 
-def named_descriptor(words: list[str], stdin_is_keyed: bool) -> str:
+def named_descriptor(words: list[str], stdin_is_keyed: bool) -> str | None:
     """The argument, if any, that names one of our descriptors as input, as `<(...)` does."""
     for word in words:
-        path = word.replace("/dev/stdin", "/dev/fd/0").replace("/proc/self/fd/", "/dev/fd/")
-        for rest in path.split("/dev/fd/")[1:]:
-            number = int(rest[: len(rest) - len(rest.lstrip("0123456789"))][:10] or 1)
+        for number in _descriptors_in(word):
             is_unkeyed = number > 2 or (number == 0 and not stdin_is_keyed)
             if is_unkeyed and _can_give_input(number) and os.get_inheritable(number):
                 return word
-    return ""
+    return None
 
 
-def named_pipe(words: list[str]) -> str:
+def _descriptors_in(word: str) -> list[int]:
+    """Each N that the word has as /dev/fd/N or /proc/self/fd/N, and 0 for /dev/stdin."""
+    word = word.replace("/dev/stdin", "/dev/fd/0").replace("/proc/self/fd/", "/dev/fd/")
+    numbers = []
+    for rest in word.split("/dev/fd/")[1:]:
+        if digits := rest.removesuffix(rest.lstrip("0123456789")):
+            numbers.append(int(digits[:10]))  # No descriptor has more, and int() has a limit.
+    return numbers
+
+
+def named_pipe(words: list[str]) -> str | None:
     """The argument, if any, that is the path of a FIFO. A hit skips this, as stat may be slow."""
     for word in words:
         try:
@@ -154,13 +178,15 @@ def named_pipe(words: list[str]) -> str:
                 return word
         except OSError:
             continue
-    return ""
+    return None
 
 
 def program_paths(words: list[str]) -> list[str]:
     """Where PATH leads the command's name; in a stack of our wrappers, any word may be that."""
+    is_stack = os.path.basename(words[0]) in suite.COMMANDS
+    names = words[:_MOST_WORDS_OF_A_STACK] if is_stack else words[:1]
     paths = []
-    for name in words[: 32 if os.path.basename(words[0]) in suite.COMMANDS else 1]:
+    for name in names:
         if "/" not in name and (found := programs.find_or_none(name)):
             directory = os.path.realpath(os.path.dirname(found))
             # Both count: the pythons of two virtual environments are links to one file.

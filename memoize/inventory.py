@@ -1,4 +1,9 @@
-"""Listing and removing the entries that memoize wrote, and nothing else."""
+"""Listing and removing the entries that memoize wrote, and nothing else.
+
+The cache's directory may hold the user's own files too. A file is ours only if its name is a key,
+or if a `.named` file beside it says so. A sweep waits for no writer: it leaves a locked draft
+alone, and `--clear` cancels one by removing its next details.
+"""
 
 import os
 import time
@@ -18,16 +23,18 @@ class Item:
     """A row of the list. Another user's entry has one too, though we cannot open it."""
 
     def __init__(self, path: str, now: float) -> None:
-        status, entry = os.stat(path), cache.open_entry(path)
+        status = os.stat(path)
         self.path = path
         self.age = now - status.st_mtime
-        self.bytes = status.st_size + (
-            max(entry.stderr_size, 0) + entry.archive_size if entry else 0
-        )
-        self.label = (entry and entry.label) or None
-        self.command = (entry and entry.command) or None
-        self.status = entry.status if entry else 0
-        if entry:
+        self.bytes = status.st_size
+        self.label: str | None = None
+        self.command: list[str] | None = None
+        self.status = 0
+        if entry := cache.open_entry(path):
+            self.bytes += max(entry.stderr_size, 0) + entry.archive_size
+            self.label = entry.label or None
+            self.command = entry.command or None
+            self.status = entry.status
             entry.close()
 
 
@@ -64,47 +71,71 @@ def _is_key(name: str) -> bool:
     return len(name) == 64 and not name.strip("0123456789abcdef")
 
 
-def _entry_of(path: str, suffix: str) -> str:
-    """The inverse of `beside`, or "" if the path is not of that form."""
+def _entry_of(path: str, suffix: str) -> str | None:
+    """The inverse of `beside`: the entry to which that file belongs, if it has that suffix."""
     directory, name = os.path.split(path)
-    is_beside = name.startswith(".") and name.endswith(SUFFIX + suffix)
-    return f"{directory}/{name[1:].removesuffix(suffix)}" if is_beside else ""
+    if name.startswith(".") and name.endswith(SUFFIX + suffix):
+        return f"{directory}/{name.removeprefix('.').removesuffix(suffix)}"
+    return None
 
 
 def _is_entry(path: str) -> bool:
+    """Whether memoize wrote that file, as the entry of a success or of a failure."""
     name = os.path.basename(_entry_of(path, FAILURE) or path)
-    return name.endswith(SUFFIX) and (
-        _is_key(name.removesuffix(SUFFIX)) or os.path.exists(beside(path, NAMED))
-    )
+    if not name.endswith(SUFFIX):
+        return False
+    return _is_key(name.removesuffix(SUFFIX)) or os.path.exists(beside(path, NAMED))
 
 
 def may_hold(directory: str, command: list[str]) -> bool:
     """Whether there may be an entry of that command, under whatever key."""
     paths = [each.path for each in _scan(directory)]
-    is_too_many = len(paths) > _MOST_SEARCHED
-    return is_too_many or any(item.command in (command, None) for item in _items(paths))
+    if len(paths) > _MOST_SEARCHED:
+        return True
+    return any(item.command is None or item.command == command for item in _items(paths))
 
 
 def sweep(settings: Settings) -> None:
     """Remove the entries that the settings rule out, and what killed writers left."""
-    for path in _files(settings.cache_directory()) if settings.clears else ():
+    directory = settings.cache_directory()
+    if settings.clears:
+        _cancel_drafts(directory)  # First, or one could become an entry after we have looked.
+    paths = _files(directory)
+    unwanted = _unwanted(settings, _items(paths))
+    for item in unwanted:
+        cache.forget(item.path)
+    _remove_leftovers(paths)
+    messages.log(f"removed {len(unwanted)} entries")
+
+
+def _cancel_drafts(directory: str) -> None:
+    for path in _files(directory):
         if _entry_of(path, NEXT_DETAILS):
             directories.remove(path)
-    paths = _files(settings.cache_directory())
-    items = _items(paths)
-    total, removed = sum(item.bytes for item in items), 0
-    for item in items:
+
+
+def _unwanted(settings: Settings, oldest_first: list[Item]) -> list[Item]:
+    """The entries that --clear, --prune or --max-size removes."""
+    unwanted = []
+    bytes_left = sum(item.bytes for item in oldest_first)
+    for item in oldest_first:
         is_old = settings.prune is not None and item.age >= settings.prune
-        is_excess = settings.max_size is not None and total > settings.max_size
+        is_excess = settings.max_size is not None and bytes_left > settings.max_size
         if settings.clears or is_old or is_excess:
-            cache.forget(item.path)
-            total, removed = total - item.bytes, removed + 1
+            unwanted.append(item)
+            bytes_left -= item.bytes
+    return unwanted
+
+
+def _remove_leftovers(paths: list[str]) -> None:
+    """Remove drafts that have no writer, and details that have no entry."""
     for path in paths:
         if _entry_of(path, PARTIAL):
             _remove_if_abandoned(path)
-        elif _is_entry(entry := _entry_of(path, DETAILS)) and not os.path.lexists(entry):
+            continue
+        entry = _entry_of(path, DETAILS)
+        if entry and _is_entry(entry) and not os.path.lexists(entry):
             directories.remove(path)
-    messages.log(f"removed {removed} entries")
 
 
 def _remove_if_abandoned(path: str) -> None:
@@ -120,21 +151,33 @@ def _remove_if_abandoned(path: str) -> None:
 
 
 def show(settings: Settings, as_json: bool) -> int:
+    """--list: print the entries, oldest first."""
+    items = _items(_files(settings.cache_directory()))
+    for item in items:
+        item.label = item.label or settings.label or None  # An entry may have no details.
+        item.age = round(item.age, 3)
+    if as_json:
+        output.write(1, _as_json(items).encode())
+    elif items:
+        output.write(1, _as_table(items).encode())
+    return 0
+
+
+def _as_json(items: list[Item]) -> str:
     import json
+
+    fields = ("path", "age", "bytes", "label", "command", "status")
+    objects = [{field: getattr(item, field) for field in fields} for item in items]
+    return json.dumps(objects, indent=2) + "\n"
+
+
+def _as_table(items: list[Item]) -> str:
     import shlex
 
     from runutils.common.cli import table
 
-    items = _items(_files(settings.cache_directory()))
-    for item in items:
-        item.label, item.age = item.label or settings.label or None, round(item.age, 3)
-    if as_json:
-        output.write(1, f"{json.dumps(list(map(vars, items)), indent=2)}\n".encode())
-        return 0
     rows: list[tuple[object, ...]] = [("AGE", "BYTES", "STATUS", "LABEL", "COMMAND")]
     for item in items:
         command = shlex.join(item.command) if item.command else None
         rows.append((durations.show(item.age), item.bytes, item.status, item.label, command))
-    if items:
-        output.write(1, table.render(rows).encode())
-    return 0
+    return table.render(rows)

@@ -51,10 +51,12 @@ def _command_of(name: str, arguments: list[str]) -> list[str]:
 
 
 def _script_in(arguments: list[str]) -> list[str]:
+    """The script among an interpreter's arguments, as a list of one or none."""
     for before, word in zip(["", *arguments], arguments, strict=False):
         if word in ("-", "-c", "-m"):
             break
-        is_value = before in _OPTIONS_WITH_VALUE or (before[:1] == "-" and before.endswith("o"))
+        follows_shell_option = before.startswith("-") and before.endswith("o")  # -euo pipefail
+        is_value = before in _OPTIONS_WITH_VALUE or follows_shell_option
         if not (word.startswith("-") or is_value):
             is_script = os.path.isfile(word) and not word.startswith("/dev/")
             return [word if "/" in word else f"./{word}"] if is_script else []

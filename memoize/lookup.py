@@ -1,4 +1,9 @@
-"""From a command line to its entry: the settings, the key, and whether the entry answers."""
+"""From a command line to its entry: the settings, the key, and whether the entry answers.
+
+An entry is found in two steps. The key, a hash of the arguments and of whatever the options add,
+names its file. The entry's details then say whether it answers this caller: `Lookup._mismatch`
+lists the reasons why it may not. Nothing here takes a lock or runs the command; `miss` does both.
+"""
 
 import os
 
@@ -51,9 +56,11 @@ class Settings:
         self.clears = arguments.one_of("--clear", "--prune") == "--clear"
         self.max_size = arguments.get("--max-size", parse_size, None)
         self.prune = arguments.get("--prune", durations.parse, None)
+        # The options given that remove entries in bulk.
         self.sweeps = [name for name in ("--clear", "--prune", "--max-size") if arguments.has(name)]
         self.file = arguments.text("--file")
-        self.name = "" if self.file else os.environ.get("MEMOIZE_FILENAME", "")
+        # The entry's name within the cache, if the user chose one.
+        self.name = None if self.file else os.environ.get("MEMOIZE_FILENAME")
         # Whether the key names the entry, and not the user.
         self.is_keyed = not (self.file or self.name)
         self.directory = arguments.text("--dir")
@@ -64,6 +71,7 @@ class Settings:
         self.command = arguments.operands if is_optional else arguments.command()
 
     def _check(self, arguments: Arguments) -> None:
+        """Refuse options that do not go together."""
         for name in self.sweeps:
             if self.file:
                 raise exits.Failure(f"{name} and --file are mutually exclusive (use --forget)")
@@ -75,54 +83,64 @@ class Settings:
         arguments.one_of("--generates", "--refresh-after")
         if self.mode == "--list" and arguments.operands:
             raise exits.Failure(f"--list takes no command: '{arguments.operands[0]}'")
-        if "/" in self.name:
+        if self.name and "/" in self.name:
             raise exits.Failure(f"invalid MEMOIZE_FILENAME: '{self.name}' (for a path, use --file)")
 
     def cache_root(self) -> str:
+        """The cache's top directory, which is made if it is missing."""
         return directories.despite_removal(lambda: directories.directory("memoize", self.directory))
 
     def cache_directory(self) -> str:
+        """Where the entries of this label are."""
         root = self.cache_root()
         return f"{root}/{keys.of_label(self.label)}" if self.label else root
 
 
 class Lookup:
+    """One caller's entry: where it is, whether it answers, and serving it."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         # Where the command reads stdin, if we have used up ours.
         self.stdin: int | None = None
         self.dependencies: Dependencies | None = None
-        # Why there can be no entry, if the directory cannot be made.
+        # Why there can be no entry, if the directory cannot be made. `path` is then of no use.
         self.fault: exits.Failure | None = None
+        self.path = ""
         # An argument that names input which the key does not cover, so that no entry will do.
-        self.named_input = ""
+        self.named_input: str | None = None
+        # The files to which PATH leads the command.
         self.programs: list[str] = []
         # Why the entry that is there does not answer this caller.
-        self.unusable = ""
+        self.unusable: str | None = None
         # The real path of a cache that the user chose, and whether it may move with a checkout.
-        chosen = os.path.expanduser(settings.directory)
-        self._root = chosen and os.path.realpath(chosen)
-        self._may_move = bool(chosen) and not os.path.isabs(chosen)
+        self._root: str | None = None
+        self._may_move = False
+        if settings.directory:
+            chosen = os.path.expanduser(settings.directory)
+            self._root = os.path.realpath(chosen)
+            self._may_move = not os.path.isabs(chosen)
         self.generated = self._find_generated() if settings.generates else None
-        fields = self._key_fields()
-        self._names = [settings.name]
-        if settings.is_keyed:
-            self.named_input = inputs.named_descriptor(settings.command, settings.stdin)
-            self.programs = list(map(self._portable, inputs.program_paths(settings.command)))
-            places = self._directory_fields()
-            self._names = [keys.of_fields([*settings.command, *each, *fields]) for each in places]
+        self._read_inputs()
+        self._names = self._entry_names()
+        self._locate_or_note_fault()
+
+    def _locate_or_note_fault(self) -> None:
+        """A cache that the system denies us does not keep the command from running."""
         try:
             self.locate()
         except exits.Failure as failure:
-            if settings.mode in ("--cache-only", "--forget") or not _is_from_system(failure):
+            if self.settings.mode in ("--cache-only", "--forget") or not _is_from_system(failure):
                 raise
-            self.path, self.fault = "", failure
+            self.fault = failure
 
     def _find_generated(self) -> "Generated":
+        """The paths of --generates. Raises if a hit would write over something else there."""
         from runutils.memoize.dependencies import fixed_part
         from runutils.memoize.generated import Generated
 
-        settings, generated = self.settings, Generated(self.settings.generates)
+        settings = self.settings
+        generated = Generated(settings.generates)
         generated.refuse_overlap("the working directory", ".")
         for path in *settings.deps, *settings.hashed:
             generated.refuse_overlap(f"the dependency '{path}'", fixed_part(path))
@@ -131,38 +149,66 @@ class Lookup:
         generated.refuse_inside(root)
         return generated
 
-    def _key_fields(self) -> list[str]:
-        # No argument can hold a NUL, so none can pass for one of these.
-        settings, fields = self.settings, []
+    def _read_inputs(self) -> None:
+        """Look at what the output depends on: stdin, the dependencies and the programs."""
+        settings = self.settings
+        self._stdin_hash: str | None = None
         if settings.stdin:
-            hashed, self.stdin = inputs.hash_stdin(always_copies=settings.refresh_after is not None)
-            fields.append(f"\0stdin\0{hashed}")
-        for name in settings.variables:
-            value = f"\0{os.environ[name]}" if name in os.environ else ""
-            fields.append(f"\0env\0{name}{value}")
-        if (settings.deps or settings.hashed) and settings.is_keyed:
+            may_renew = settings.refresh_after is not None
+            self._stdin_hash, self.stdin = inputs.hash_stdin(always_copies=may_renew)
+        if not settings.is_keyed:
+            return
+        if settings.deps or settings.hashed:
             from runutils.memoize.dependencies import Dependencies
 
             self.dependencies = Dependencies(
                 settings.deps, settings.hashed, settings.cache_root, self.generated
             )
+        self.named_input = inputs.named_descriptor(settings.command, settings.stdin)
+        self.programs = [self._portable(path) for path in inputs.program_paths(settings.command)]
+
+    def _entry_names(self) -> list[str]:
+        """The names that the entry may have in the cache. A new entry gets the first."""
+        settings = self.settings
+        if not settings.is_keyed:
+            return [settings.name] if settings.name else []
+        fields = self._option_fields()
+        if settings.any_directory:
+            return [keys.of_fields([*settings.command, *fields])]
+        return [
+            keys.of_fields([*settings.command, f"\0workdir\0{directory}", *fields])
+            for directory in self._working_directory_names()
+        ]
+
+    def _option_fields(self) -> list[str]:
+        """What the options add to the key. Each starts with a NUL, which no argument can hold."""
+        fields = []
+        if self._stdin_hash:
+            fields.append(f"\0stdin\0{self._stdin_hash}")
+        for name in self.settings.variables:
+            value = f"\0{os.environ[name]}" if name in os.environ else ""
+            fields.append(f"\0env\0{name}{value}")
+        if self.dependencies:
             fields += self.dependencies.fields
         if self.generated:
             fields += [f"\0generates\0{name}" for name in self.generated.names]
         return fields
 
-    def _directory_fields(self) -> list[list[str]]:
-        """The ways in which a key may name the working directory. A new entry gets the first."""
-        if self.settings.any_directory:
-            return [[]]
-        paths = [keys.working_directory()]
-        if self._root:
-            paths.insert(0 if self._may_move else 1, os.path.relpath(paths[0], self._root))
-        return [[f"\0workdir\0{path}"] for path in paths]
+    def _working_directory_names(self) -> list[str]:
+        """The ways in which a key may name the working directory, the preferred one first.
+
+        One caller may name a cache by a relative path and another by an absolute one, and each
+        must find the other's entries.
+        """
+        absolute = keys.working_directory()
+        if self._root is None:
+            return [absolute]
+        relative = os.path.relpath(absolute, self._root)
+        return [relative, absolute] if self._may_move else [absolute, relative]
 
     def _portable(self, path: str) -> str:
         """A program of the checkout that holds the cache is named from there."""
-        if self._may_move:
+        if self._root and self._may_move:
             checkout = os.path.commonpath([self._root, keys.working_directory()])
             if path.startswith(f"{checkout}/"):
                 return os.path.relpath(path, self._root)
@@ -180,6 +226,7 @@ class Lookup:
         self.path = next(filter(os.path.lexists, paths), paths[0])
 
     def forget(self) -> None:
+        """Remove the entry and any stored failure, and cancel a run that is writing either."""
         for path in self._paths():
             directories.remove(cache.beside(path, cache.NEXT_DETAILS))
             cache.forget(path)
@@ -191,7 +238,8 @@ class Lookup:
             self.unusable = self._mismatch(entry)
         return None if self.unusable else entry
 
-    def _mismatch(self, entry: Entry) -> str:
+    def _mismatch(self, entry: Entry) -> str | None:
+        """Why the entry does not answer this caller, whatever its age. None if it does."""
         settings = self.settings
         if settings.is_keyed and not entry.is_intact:  # The user may rewrite a file that they name.
             return "the entry is damaged"
@@ -201,16 +249,18 @@ class Lookup:
             return f"an argument is input: '{self.named_input}'"
         if self.dependencies and self.dependencies.fault:
             return self.dependencies.fault
-        if self.generated and not (entry.archive_count or entry.status):
+        if self.generated and entry.status == 0 and entry.archive_count == 0:
             return "the entry was made without --generates"
-        if entry.programs and (other := set(self.programs).difference(entry.programs)):
-            return f"the entry was not made by '{min(other)}'"
-        for word, version in entry.versions.items() if settings.is_keyed else ():
+        if not settings.is_keyed:
+            return None  # An entry that the user names answers any command, with any input.
+        if entry.programs and (others := set(self.programs).difference(entry.programs)):
+            return f"the entry was not made by '{min(others)}'"
+        for word, version in entry.versions.items():
             if self._has_changed(word, version):
                 return f"its program has changed: '{word}'"
-        if settings.is_keyed and not settings.stdin and entry.unread < inputs.offered():
+        if not settings.stdin and entry.unread < inputs.offered():
             return "the entry was made without input; add </dev/null if there is none"
-        return ""
+        return None
 
     def _has_changed(self, word: str, version: str) -> bool:
         """A program that PATH lacks is no change, as a hit may spare installing it."""
@@ -238,9 +288,12 @@ class Lookup:
         return True
 
     def entry(self) -> Entry | None:
-        """The entry of a success."""
-        entry, settings = self._open(self.path), self.settings
-        if not entry or entry.size or (settings.stderr and entry.stderr_size) or settings.empty:
+        """The entry of a success, whatever its age, if it answers this caller."""
+        entry = self._open(self.path)
+        if entry is None:
+            return None
+        has_output = entry.size > 0 or (self.settings.stderr and entry.stderr_size > 0)
+        if has_output or self.settings.empty:
             return entry
         self.unusable = "the entry is empty, and -e is not given"
         return None
@@ -254,6 +307,7 @@ class Lookup:
         return entry if entry and entry.is_younger_than(longest) and entry.status else None
 
     def why_missed(self, entry: Entry | None) -> str:
+        """The reason for a miss, for --verbose. `entry` is what `entry()` found."""
         if self.settings.mode == "--refresh":
             return "--refresh is given"
         if entry is None or self.unusable:
@@ -280,6 +334,7 @@ class Lookup:
         return self._serve(entry)
 
     def serve_failure(self, failure: Entry, old: Entry | None) -> int:
+        """Replay a stored failure, unless --stale-if-error allows the old entry in its place."""
         reason = f"the command failed with status {failure.status}"
         reason += f", {durations.show(failure.age)} ago"
         if old and self.may_serve_stale(old) and self.restore(old):

@@ -52,6 +52,12 @@ def memoize(arguments: Arguments) -> int:
     if settings.mode == "--forget":
         lookup.forget()
         return 0
+    return answer(lookup)
+
+
+def answer(lookup: Lookup) -> int:
+    """Serve a fresh entry, or else a stored failure, or else run the command."""
+    settings = lookup.settings
     old = lookup.entry()
     is_fresh = old and old.is_younger_than(settings.ttl) and settings.mode != "--refresh"
     if old and is_fresh and lookup.restore(old):
@@ -65,23 +71,25 @@ def memoize(arguments: Arguments) -> int:
         return lookup.serve_failure(failure, old)
     if settings.mode == "--cache-only":
         messages.log(lookup.why_missed(old))
-        raise exits.Failure(f"cache is not found{hint(lookup)}")
+        hint = hint_for_miss(lookup)
+        raise exits.Failure(f"cache is not found ({hint})" if hint else "cache is not found")
     from runutils.memoize.miss import run_on_miss
 
     return run_on_miss(lookup, old)
 
 
-def hint(lookup: Lookup) -> str:
+def hint_for_miss(lookup: Lookup) -> str | None:
     """What to add to the message of a miss, if there is an entry that the user may expect."""
     from runutils.memoize import inventory
 
     settings = lookup.settings
     if lookup.unusable:
-        return f" ({lookup.unusable})"
-    is_local = settings.is_keyed and not (settings.any_directory or os.path.exists(lookup.path))
-    if is_local and inventory.may_hold(os.path.dirname(lookup.path), settings.command):
-        return " (the key includes the working directory, unless --any-dir is given)"
-    return ""
+        return lookup.unusable
+    if not settings.is_keyed or settings.any_directory or os.path.exists(lookup.path):
+        return None
+    if inventory.may_hold(os.path.dirname(lookup.path), settings.command):
+        return "the key includes the working directory, unless --any-dir is given"
+    return None
 
 
 TOOL = Tool("memoize", OPTIONS, memoize, wraps=True, fuses=True)

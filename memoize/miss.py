@@ -1,4 +1,10 @@
-"""Running the command, and keeping its output while passing it on."""
+"""Running the command, and keeping its output while passing it on.
+
+A caller that misses first takes the lock of the entry's draft, and then looks again, since the run
+that it waited for may have left an answer. Only then does it run the command. It commits or drops
+the draft, and frees the lock, before it waits for its own reader. So a slow reader holds up no
+other caller. If the entry cannot be written, the command still runs and its output still arrives.
+"""
 
 import os
 import time
@@ -29,7 +35,8 @@ _TICK = 0.02
 
 def run_on_miss(lookup: Lookup, old: Entry | None, in_background: bool = False) -> int:
     """Become the entry's one writer and run the command, unless another run has done that first."""
-    settings, draft, began = lookup.settings, Draft(lookup), time.monotonic()
+    draft = Draft(lookup)
+    began = time.monotonic()
     if reason := _why_no_entry_will_do(lookup):
         messages.say(f"not cached: {reason}")
         return Miss(lookup, draft, None).run()
@@ -43,7 +50,7 @@ def run_on_miss(lookup: Lookup, old: Entry | None, in_background: bool = False) 
         if failed := lookup.failure():
             draft.release()
             return lookup.serve_failure(failed, new)
-        draft.begin(is_refresh=in_background or settings.mode == "--refresh")
+        draft.begin(is_refresh=in_background or lookup.settings.mode == "--refresh")
         if not in_background:
             return Miss(lookup, draft, new).run()
         if not (new and new.is_in_place()):
@@ -93,11 +100,14 @@ class Miss:
         self, lookup: Lookup, draft: Draft, old: Entry | None, unread: int = inputs.NOTHING
     ) -> None:
         """`unread` is what an earlier run's stdin is known to have offered without being read."""
-        self._lookup, self._settings, self._draft, self._old = lookup, lookup.settings, draft, old
-        settings = self._settings
+        self._lookup = lookup
+        self._settings = settings = lookup.settings
+        self._draft = draft
+        self._old = old
         offered = inputs.NOTHING if settings.stdin else inputs.offered()
         self._unread = max(unread, offered)
-        may_read = not settings.stdin and (offered or inputs.offset())
+        # A file that stands at its end offers nothing, but the command could rewind it.
+        may_read = not settings.stdin and (offered != inputs.NOTHING or inputs.offset())
         self._watch = inputs.StdinWatch() if draft.is_writable and may_read else None
         # Taken before the run, so that an edit during it is a change too.
         self._versions = inputs.program_versions(settings.command) if settings.is_keyed else {}
@@ -128,9 +138,8 @@ class Miss:
             raise fault
         may_fall_back = result.status and not (result.told_to_end or read_stdin)
         if may_fall_back and (stale := self._restore_stale()):
-            return self._lookup.serve_stale(
-                stale, f"the command failed with status {result.status}"
-            )
+            reason = f"the command failed with status {result.status}"
+            return self._lookup.serve_stale(stale, reason)
         return result.exit
 
     def _run_command(self) -> Result:
@@ -199,9 +208,9 @@ class Miss:
     def _restore_stale(self) -> Entry | None:
         """The expired entry, with its generated paths put back, if --stale-if-error allows it."""
         old = self._old
-        return (
-            old if old and self._lookup.may_serve_stale(old) and self._lookup.restore(old) else None
-        )
+        if old and self._lookup.may_serve_stale(old) and self._lookup.restore(old):
+            return old
+        return None
 
 
 def _new_spool() -> "Spool":
@@ -231,7 +240,14 @@ class StderrCopy(Sink):
 
 
 class StdoutCopy(Sink):
-    """Fills the draft at the command's pace, while a thread sends it on at the reader's."""
+    """Fills the draft at the command's pace, while a thread sends it on at the reader's.
+
+    Where a block of output goes:
+
+    - the draft takes it: the sender reads it from there, at once or, with --buffer, at the end;
+    - the draft takes no more: straight to stdout, once the sender has caught up;
+    - the same with --buffer: into a spool, which follows the draft at the end.
+    """
 
     kind = stack.KEPT
     holds = True
@@ -242,6 +258,7 @@ class StdoutCopy(Sink):
         self._streams = streams
         # What the draft did not take, if it is not to be streamed.
         self._rest: Spool | None = None
+        # Whether the draft will grow no further, so that the sender may end.
         self._is_full = False
         self._grew = loop.Semaphore()
         self._caught_up = loop.Semaphore()
