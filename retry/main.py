@@ -47,11 +47,12 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def parse_codes(text: str) -> list[int]:
-    return [whole_number(0, 255)(word) for word in text.replace(",", " ").split() or [""]]
+    words = text.replace(",", " ").split() or [""]  # No word at all is refused as a bad number.
+    return [whole_number(0, 255)(word) for word in words]
 
 
 def parse_switch(text: str) -> bool:
-    """The flag itself has no text."""
+    """A variable's value for a flag. The flag itself has no text, and means true."""
     if (word := text.strip().lower()) not in ("", "1", "true", "0", "false"):
         raise ValueError("expected 1 or 0")
     return word not in ("0", "false")
@@ -108,7 +109,8 @@ class Settings:
         self.codes = {code for codes in arguments.all("--code", parse_codes) for code in codes}
         self.ok = {code for codes in arguments.all("--ok", parse_codes) for code in codes}
         self.last_output = arguments.one_of("--last-output", "--stream") == "--last-output"
-        # Under `-c 0` an attempt that is followed by another has not failed.
+        # Whether an attempt's stdout waits until we know that it is the last. Under `-c 0` it need
+        # not, as an attempt that is followed by another has not failed.
         self.holds = self.last_output or not (
             arguments.get("--stream", parse_switch, False) or 0 in self.codes or stack.is_log(1)
         )
@@ -152,21 +154,31 @@ class Attempt:
                 replay.close()
 
     def _supervise(self, child: Child) -> None:
-        settings = self.settings
-        timeout, left = settings.timeout or None, loop.remaining(settings.deadline)
-        total_is_nearer = left is not None and (timeout is None or left <= timeout)
-        if not child.wait(left if total_is_nearer else timeout):
-            self._timed_out, self._out_of_time = True, total_is_nearer
-            limit = settings.total_timeout if total_is_nearer else settings.timeout
-            message = f"attempt {self.number} timed out after {durations.show(limit)}"
-            messages.log(message)
-            self.terminate(child, limit)
-        result = self.result = child.finish(loop.remaining(settings.deadline))
-        if result.output == "late" and not result.told_to_end:
+        self._wait_or_time_out(child)
+        self.result = child.finish(loop.remaining(self.settings.deadline))
+        if self.result.output == "late" and not self.result.told_to_end:
             self._timed_out = self._out_of_time = True
-        # --ok is for what the command did by itself, not for being ended or failing to start.
+        self._apply_ok()
+
+    def _wait_or_time_out(self, child: Child) -> None:
+        """Wait for the command, and end it when the nearer of -t and -T passes."""
+        settings = self.settings
+        timeout = settings.timeout or None
+        left = loop.remaining(settings.deadline)
+        total_is_nearer = left is not None and (timeout is None or left <= timeout)
+        if child.wait(left if total_is_nearer else timeout):
+            return
+        self._timed_out = True
+        self._out_of_time = total_is_nearer
+        limit = settings.total_timeout if total_is_nearer else settings.timeout
+        messages.log(f"attempt {self.number} timed out after {durations.show(limit)}")
+        self.terminate(child, limit)
+
+    def _apply_ok(self) -> None:
+        """--ok is for what the command did by itself, not for being ended or failing to start."""
+        result = self.result
         is_its_own = result.started and not (self._timed_out or result.told_to_end)
-        if result.status and result.status in settings.ok and is_its_own:
+        if result.status != 0 and result.status in self.settings.ok and is_its_own:
             messages.log(f"status {result.status} counts as success")
             stack.report("ok")
             result.status = result.exit = 0
@@ -184,9 +196,11 @@ class Attempt:
         settings, status = self.settings, self.result.status
         if self._timed_out and settings.retry_timeouts:
             return True
-        if status and settings.pattern and not any(each.matched for each in self.output.matchers):
+        if status and settings.pattern and not self.output.has_matched():
             return False
-        return status in settings.codes if settings.codes else status != 0 and self.result.started
+        if settings.codes:
+            return status in settings.codes
+        return status != 0 and self.result.started
 
     def finish(self, reached_max: bool = False) -> int:
         """Pass on the output of the last attempt, and return what retry exits with."""
@@ -238,9 +252,10 @@ def retry(arguments: Arguments) -> int:
                 return attempt.finish()
             if attempt.is_last:
                 return attempt.finish(reached_max=True)
-            if cause := attempt.output.held and attempt.output.held.overflow:
+            held = attempt.output.held
+            if held and held.overflow:
                 message = f"not retrying, as attempt {attempt.number}'s stdout was passed on"
-                raise exits.Failure(f"{message}: {cause}", attempt.finish() or exits.FAILED)
+                raise exits.Failure(f"{message}: {held.overflow}", attempt.finish() or exits.FAILED)
             inputs.check()
             if (status := prepare_next(settings, attempt)) is not None:
                 return status
@@ -263,15 +278,21 @@ def prepare_next(settings: Settings, attempt: Attempt) -> int | None:
     if settings.between and has_time() and (status := run_between(settings, attempt)) is not None:
         return status
     if not has_time():
-        attempt.output.release(1)
-        pause(loop.remaining(settings.deadline) or 0)
-        limit, last = durations.show(settings.total_timeout), f"attempt {attempt.number}"
-        messages.say(f"timed out after {limit} in all; giving up after {last} {attempt.ending()}")
-        return reach_total_timeout(settings)
+        return wait_out_total_timeout(settings, attempt)
     attempt.set_output_aside()
     announce_sleep(attempt, delay)
     pause(delay)
     return None if pipes.has_reader(1) else attempt.result.exit
+
+
+def wait_out_total_timeout(settings: Settings, attempt: Attempt) -> int:
+    """-T will pass before another attempt could start, so that one was the last."""
+    attempt.output.release(1)
+    pause(loop.remaining(settings.deadline) or 0)
+    limit = durations.show(settings.total_timeout)
+    last = f"attempt {attempt.number} {attempt.ending()}"
+    messages.say(f"timed out after {limit} in all; giving up after {last}")
+    return reach_total_timeout(settings)
 
 
 def reach_total_timeout(settings: Settings) -> int:
@@ -285,7 +306,8 @@ def announce_sleep(attempt: Attempt, delay: float) -> None:
     from runutils.common.streams import notices
 
     if not messages.is_verbose() and notices.is_stderr_watched():
-        which = f"{attempt.number} of {most}" if (most := attempt.settings.most) else attempt.number
+        most = attempt.settings.most
+        which = f"{attempt.number} of {most}" if most else f"{attempt.number}"
         messages.say(f"attempt {which} {attempt.ending()}; sleeping {durations.show(delay)}")
 
 
@@ -294,8 +316,10 @@ def backoff_delay(attempt: int, base: float, backoff: str | float, cap: float) -
     try:
         if backoff == "fibonacci":
             growth: float = round(GOLDEN_RATIO**attempt / 5**0.5, 0)  # Binet's formula.
+        elif backoff == "linear":
+            growth = attempt
         else:
-            growth = attempt if backoff == "linear" else float(backoff) ** (attempt - 1)
+            growth = float(backoff) ** (attempt - 1)
     except OverflowError:
         growth = sys.float_info.max
     return min(base * growth, cap or durations.LONGEST)
@@ -307,12 +331,17 @@ def jittered(seconds: float, jitter: float, chance: float) -> float:
 
 
 def delay_after(settings: Settings, attempt: Attempt) -> float:
+    """How long to sleep: what the output asked for by --delay-from, or else the backoff."""
     cap = max(DEFAULT_CAP, settings.delay) if settings.max_delay is None else settings.max_delay
     usual = backoff_delay(attempt.number, settings.delay, settings.backoff, cap)
-    requests = [each.requested_delay() for each in attempt.output.matchers]
-    if (asked := max((each for each in requests if each is not None), default=None)) is None:
-        return jittered(usual, settings.jitter, int.from_bytes(os.urandom(4)) / 2**32)
-    delay = max(min(asked, settings.max_delay or asked), min(SHORTEST_REQUEST, usual))
+    delay = attempt.output.requested_delay()
+    if delay is None:
+        chance = int.from_bytes(os.urandom(4)) / 2**32
+        return jittered(usual, settings.jitter, chance)
+    if settings.max_delay:
+        delay = min(delay, settings.max_delay)
+    shortest = min(SHORTEST_REQUEST, usual)
+    delay = max(delay, shortest)
     if loop.sooner(loop.remaining(settings.deadline), delay) > LONGEST_SILENT_REQUEST:
         messages.say(f"--delay-from: sleeping {durations.show(delay)}")
     return delay
@@ -346,6 +375,8 @@ def run_between(settings: Settings, attempt: Attempt) -> int | None:
 
 
 def pause(seconds: float) -> None:
+    """Sleep, and ignore the signals that are meant for a command, as none is running."""
+
     def on_signal(number: int, _from_terminal: bool) -> None:
         if number not in MEANT_FOR_THE_COMMAND:
             loop.act_as_usual(number)

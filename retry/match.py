@@ -36,15 +36,24 @@ class Matcher(Sink):
         self.scan(data)
 
     def scan(self, data: bytes) -> None:
+        """Search more of the stream, without passing it on."""
         if self.matched and not self._delay_pattern:
             return
         self._window += data
         if len(self._window) >= WINDOW:
-            # Cut between lines where there are any, so that ^ and $ keep their meaning.
-            end = self._window.rfind(b"\n", -OVERLAP) + 1 or len(self._window)
-            self._search(self._window[:end])
-            overlap = end - OVERLAP
-            del self._window[: self._window.find(b"\n", overlap, end - 1) + 1 or overlap]
+            self._search_and_slide()
+
+    def _search_and_slide(self) -> None:
+        """Search the window, and keep its end as the start of the next.
+
+        Both cuts fall between lines where there are any, so that ^ and $ keep their meaning.
+        """
+        last_newline = self._window.rfind(b"\n", -OVERLAP)
+        end = last_newline + 1 if last_newline >= 0 else len(self._window)
+        self._search(self._window[:end])
+        first_newline = self._window.find(b"\n", end - OVERLAP, end - 1)
+        start = first_newline + 1 if first_newline >= 0 else end - OVERLAP
+        del self._window[:start]
 
     def end(self) -> None:
         self._search(self._window)
@@ -75,8 +84,10 @@ class Matcher(Sink):
 
 
 def _seconds(text: str) -> float:
+    """The time from now that an epoch time, a duration or an HTTP date stands for."""
     if epoch := _EPOCH_TIME.fullmatch(text):
-        return float(f"{epoch[1]}.{epoch[2].lstrip('.')}") - time.time()
+        seconds, fraction = epoch.groups()
+        return float(f"{seconds}.{fraction.lstrip('.')}") - time.time()
     try:
         return durations.parse(text)
     except ValueError:

@@ -66,6 +66,7 @@ class Replay:
         os.close(self._stop)
 
     def _feed(self) -> None:
+        """On the feeder's thread: write the record, and then the source until that ends."""
         try:
             while data := self._record.read(self._fed):
                 self._write(data)
@@ -78,7 +79,8 @@ class Replay:
                 except BlockingIOError:
                     continue  # Another reader was quicker.
                 self._exhausted = not count
-                if self._fed - count < pipes.BULK <= self._fed:
+                has_become_bulk = self._fed - count < pipes.BULK <= self._fed
+                if has_become_bulk:
                     pipes.widen(self.source)
                     pipes.widen(self._writer)
         finally:
@@ -105,6 +107,7 @@ class Replay:
         return len(data)
 
     def _take(self, count: int) -> bytes:
+        """Remove bytes from the source, and record them for the attempts that may follow."""
         data = os.read(self.source, count)
         self._taken += len(data)
         if not self._last and not self.failure:

@@ -1,4 +1,9 @@
-"""An attempt's streams: the same input for each, and stdout held until the last is known."""
+"""An attempt's streams: the same input for each, and stdout held until the last is known.
+
+One `Inputs` serves the whole run, and is rewound before each attempt. Each attempt has `Outputs` of
+its own. What those hold is released exactly once: to stdout if the attempt was the last, and to
+stderr if another follows. Once any of it has reached stdout, there can be no further attempt.
+"""
 
 import fcntl
 import os
@@ -52,12 +57,14 @@ class Inputs:
             self.replays = [replay.Replay(source) for source in sources]
 
     def rewind(self) -> None:
+        """Before each attempt: put a file back where it stood, and make new pipes."""
         if self._start is not None:
             os.lseek(0, self._start, os.SEEK_SET)
         for each in self.replays:
             each.open()
 
     def feed(self, is_last: bool) -> None:
+        """Start filling the attempt's pipes. What the last attempt reads need not be recorded."""
         for each in self.replays:
             each.feed(is_last)
 
@@ -144,18 +151,31 @@ class Outputs:
     """Where one attempt writes. Streams that are neither held nor searched are inherited."""
 
     def __init__(self, holds: bool, quiet: bool, pattern: "Pattern", delay: "Pattern") -> None:
-        self.matchers: list[Matcher] = []
+        """`pattern` is that of --match, and `delay` that of --delay-from."""
+        self._matchers: list[Matcher] = []
         stdout = stderr = None
         if pattern or delay:
             from runutils.retry import match
 
-            stdout = stderr = match.Matcher(1, pattern, delay)
-            # One pipe for both streams keeps their order.
+            stdout = match.Matcher(1, pattern, delay)
             if holds or not output.same_destination(1, 2):
                 stderr = match.Matcher(2, pattern, delay)
-            self.matchers = [stdout] if stdout is stderr else [stdout, stderr]
+                self._matchers = [stdout, stderr]
+            else:
+                stderr = stdout  # One pipe for both streams keeps their order.
+                self._matchers = [stdout]
         self.held = HeldOutput(stdout, quiet) if holds else None
-        self.capture = Capture(self.held or stdout, stderr) if holds or stdout else None
+        stdout_sink = self.held or stdout
+        self.capture = Capture(stdout_sink, stderr) if stdout_sink else None
+
+    def has_matched(self) -> bool:
+        """Whether either stream matched --match."""
+        return any(each.matched for each in self._matchers)
+
+    def requested_delay(self) -> float | None:
+        """The longer of the sleeps that the two streams asked for by --delay-from, if any."""
+        requests = [each.requested_delay() for each in self._matchers]
+        return max((each for each in requests if each is not None), default=None)
 
     def release(self, stream: int) -> None:
         """Send there what is held, and whatever the command's leftovers write later."""

@@ -19,9 +19,12 @@ OPTIONS = (Option("-o --output", "FILE"), Option("-e --stderr"), Option("-q --qu
 class Settings:
     def __init__(self, arguments: Arguments) -> None:
         self.command = Command.given(arguments)
-        self.output = arguments.get("--output", not_empty, "")
+        self.output = arguments.get("--output", not_empty, None)
         self.quiet = arguments.has("--quiet")
         self.hold_stderr = self.quiet or arguments.has("--stderr")
+
+    def emits_after(self, status: int) -> bool:
+        return status != 0 or not self.quiet
 
 
 class Block(Held):
@@ -42,8 +45,13 @@ class Block(Held):
 
 
 def emit(blocks: list[Block], capture: Capture, is_wanted: bool) -> None:
+    """Write the blocks if they are wanted, and leave any later output to a relay.
+
+    Raises if a block could not be held whole, and so has been streamed.
+    """
+    wanted = blocks if is_wanted else []
     try:
-        for block in blocks if is_wanted else []:
+        for block in wanted:
             block.destination = block.stream
             if block.size:
                 messages.log(f"emitting {block.size} bytes")
@@ -55,18 +63,19 @@ def emit(blocks: list[Block], capture: Capture, is_wanted: bool) -> None:
             raise block.overflow
 
 
-def spew_to_file(settings: Settings, stderr: Block | None) -> int:
+def spew_to_file(settings: Settings, path: str, stderr: Block | None) -> int:
     from runutils.spew.outfile import OutFile
 
     if descriptors.was_closed(1):
         descriptors.fill_closed_streams()  # Its stand-in now counts as open, and so gets a pipe.
-    file, status = OutFile(settings.output), exits.FAILED
+    file = OutFile(path)
+    status = exits.FAILED
     with file.new:
         capture = Capture(file, stderr)
         try:
             status = file.conclude(Child(settings.command, capture).finish())
         finally:
-            emit([stderr] if stderr else [], capture, bool(status) or not settings.quiet)
+            emit([stderr] if stderr else [], capture, settings.emits_after(status))
     return status
 
 
@@ -74,7 +83,7 @@ def spew(arguments: Arguments) -> int:
     settings = Settings(arguments)
     stderr = Block(2, settings.quiet) if settings.hold_stderr else None
     if settings.output:
-        return spew_to_file(settings, stderr)
+        return spew_to_file(settings, settings.output, stderr)
     stdout = Block(1, settings.quiet)
     # Stderr would tear other blocks in a shared file or pipe; on a terminal it carries prompts.
     if output.same_destination(1, 2) and (stderr or not os.isatty(2)):
@@ -82,7 +91,7 @@ def spew(arguments: Arguments) -> int:
     capture = Capture(stdout, stderr)
     result = Child(settings.command, capture).finish()
     blocks = [stdout, stderr] if stderr else [stdout]
-    emit(blocks, capture, bool(result.status) or not settings.quiet)
+    emit(blocks, capture, settings.emits_after(result.status))
     return result.exit
 
 

@@ -1,4 +1,9 @@
-"""-o: replacing a file with the command's output."""
+"""-o: replacing a file with the command's output.
+
+Stdout goes into a new file in the old one's directory. Once the command has succeeded and its
+output is known to be whole, the new file is synced, given the old one's permissions, and renamed
+over it. So a crash at any point leaves the old contents or the new, and never a part of either.
+"""
 
 import errno
 import os
@@ -99,6 +104,7 @@ def _replaceable(path: str) -> os.stat_result | None:
 
 def _copy_access(new: Replacement, old: os.stat_result) -> None:
     """Give the new version the old one's owner, group, ACL and mode, as far as we may."""
+    # One at a time, as we may be allowed to set the group but not the owner.
     for owner, group in (-1, old.st_gid), (old.st_uid, -1):
         try:
             os.fchown(new.descriptor, owner, group)
@@ -108,7 +114,8 @@ def _copy_access(new: Replacement, old: os.stat_result) -> None:
     if now.st_uid != old.st_uid:
         mode &= ~stat.S_ISUID
     if now.st_gid != old.st_gid:  # Our own group gets no more than others had.
-        mode &= ~(stat.S_ISGID | stat.S_IRWXG) | (mode & stat.S_IRWXO) << 3
+        denied_to_others = ~mode & stat.S_IRWXO
+        mode &= ~(stat.S_ISGID | denied_to_others << 3)
     # Having none also removes one that the new file got from its directory.
     files.set_attribute(new.descriptor, ACL, files.attribute(new.path, ACL))
     if stat.S_IMODE(os.fstat(new.descriptor).st_mode) != mode:  # FAT refuses any change.

@@ -1,4 +1,10 @@
-"""Whether a command's tree reads or writes, by the counters that Linux keeps."""
+"""Whether a command's tree reads or writes, by the counters that Linux keeps.
+
+Each sample compares every process's counters with those of the sample before. A process's total
+includes the children that it has reaped, and every program reads a little just to start. So the
+work of live threads is kept apart from that of ended ones: any read counts in a process that we
+have seen before, but a new process or an ended child must have done more than start.
+"""
 
 import time
 from collections import Counter
@@ -20,35 +26,62 @@ def _exceeds_start_up(counts: Counter[str]) -> bool:
     return counts["written"] > 0 or counts["read"] > max(counts["calls"], 1) * START_UP_READ
 
 
+class _Work:
+    """The counters of one process."""
+
+    def __init__(self, live: Counter[str], ended: Counter[str]) -> None:
+        self.live = live  # Of its threads that still run.
+        self.ended = ended  # Of its threads that have ended, and the children that it has reaped.
+
+
+def _work_of(pid: int, name: str | None) -> _Work | None:
+    """None if we may not read that process's counters."""
+    total = accounting.io_of(pid)
+    if not total:
+        return None
+    live = accounting.io_of_live_threads(pid)
+    if live is None:
+        live = total
+    return _Work(live=Counter() if name in OURS else live, ended=total - live)
+
+
+def _has_worked(before: _Work | None, now: _Work) -> bool:
+    """Whether a process has read or written between two samples. `before` is None for a new one."""
+    if before is None:
+        return _exceeds_start_up(now.live) or _exceeds_start_up(now.ended)
+    if now.live["read"] > before.live["read"] or now.live["written"] > before.live["written"]:
+        return True
+    return _exceeds_start_up(now.ended - before.ended)
+
+
 class Activity:
     """Knows when a tree last read or wrote: since its start, or only from now on."""
 
     def __init__(self, pid: int, leads_group: bool, from_start: bool) -> None:
         self._tree = Tree(pid, leads_group=leads_group)
-        # At the last sample, for each process: what its live threads had done, and the ended ones.
-        self._seen: dict[tuple[int, str], tuple[Counter[str], Counter[str]]] = {}
+        # What each process had done at the last sample, by its identity.
+        self._seen: dict[tuple[int, str], _Work] = {}
         # The processes whose counters we may not read, as after sudo.
         self.hidden: list[Process] = []
-        self.moved_at = 0.0
+        # When a sample last found work, by the monotonic clock.
+        self.moved_at: float | None = None
         self.sample()
         if not from_start:
-            self.moved_at = 0.0
+            self.moved_at = None
 
     def sample(self) -> None:
+        """Read the counters again, and update `moved_at` and `hidden`."""
         members = self._tree.members()
         names = {each.pid: proc.name_of(each.pid) for each in members}
-        before, self._seen, self.hidden = self._seen, {}, []
+        before, self._seen = self._seen, {}
+        self.hidden = []
         for process in members:
             if KEEPER in (names[process.pid], names.get(process.parent)):
                 continue
-            if not (total := accounting.io_of(process.pid)):
+            work = _work_of(process.pid, names[process.pid])
+            if work is None:
                 self.hidden.append(process)
                 continue
-            if (live := accounting.io_of_live_threads(process.pid)) is None:
-                live = total
-            own, ended = Counter() if names[process.pid] in OURS else live, total - live
-            own_before, ended_before = before.get(process.identity, (Counter(), Counter()))
-            has_read = process.identity in before and own["read"] > own_before["read"]
-            if has_read or any(map(_exceeds_start_up, (own - own_before, ended - ended_before))):
+            if _has_worked(before.get(process.identity), work):
                 self.moved_at = time.monotonic()
-            self._seen[process.identity] = own, ended
+            self._seen[process.identity] = work

@@ -57,44 +57,67 @@ class Watched(Sink):
         self.moved_at = time.monotonic()
 
     def take(self, source: int) -> int:
-        before, self.moved_at, count = self.moved_at, float("inf"), 0
+        before, self.moved_at = self.moved_at, float("inf")
+        count = 0
         try:
-            count = (
-                output.move(source, self.destination)
-                if self._is_between_pipes
-                else super().take(source)
-            )
+            if self._is_between_pipes:
+                count = output.move(source, self.destination)
+            else:
+                count = super().take(source)
         finally:
             self.moved_at = time.monotonic() if count else before
         return count
 
 
 def watch(settings: Settings, child: Child, capture: Capture, streams: list[Watched]) -> None:
-    """Wait until the command ends, or end it when it stalls."""
-    left = idle = settings.idle
-    interval = min(idle / 4, IO_INTERVAL) if settings.io else idle / 4
-    touched, held_at, activity = capture.progress_at(), time.monotonic(), None
-    while left > 0 and not child.wait(min(left, interval)):
-        if touched != (latest := capture.progress_at()):  # A wrapper inside is holding output.
-            touched, held_at = latest, time.monotonic() - max(time.time() - latest, 0)
-        progress = max(loop.resumed_at, held_at, *(stream.moved_at for stream in streams))
-        # Without --io we look only during a silence, to learn whether it would have helped.
-        if settings.io or (time.monotonic() - progress >= interval and has_io_counters()):
-            from runutils.watchdog.activity import Activity
+    """Wait until the command ends, or end it when it stalls.
 
-            # One sample a turn: two at once would take a program that is starting for a reader.
-            if activity:
-                activity.sample()
-            else:
-                leads_group = not settings.command.foreground
-                activity = Activity(child.pid, leads_group, from_start=settings.io)
-            if settings.io:
-                progress = max(progress, activity.moved_at)
+    We wake a few times in each --idle, and take the latest of these for the last progress:
+
+    - a watched stream moved;
+    - a wrapper inside got output that it holds;
+    - we were continued after a stop;
+    - with --io, the command's tree read or wrote.
+    """
+    interval = settings.idle / 4
+    if settings.io:
+        interval = min(interval, IO_INTERVAL)
+    held_stamp, held_at = capture.progress_at(), time.monotonic()
+    activity = None
+    time_left = settings.idle
+    while time_left > 0 and not child.wait(min(time_left, interval)):
+        if (stamp := capture.progress_at()) != held_stamp:
+            held_stamp, held_at = stamp, to_monotonic(stamp)
+        progress_at = max(loop.resumed_at, held_at, *(stream.moved_at for stream in streams))
+        if settings.io:
+            activity = sample_activity(settings, child, activity)
+            if activity.moved_at is not None:
+                progress_at = max(progress_at, activity.moved_at)
+        elif time.monotonic() - progress_at >= interval and has_io_counters():
+            # This silence may become a stall, whose message says whether --io would have helped.
+            activity = sample_activity(settings, child, activity)
         else:
             activity = None
-        left = progress + idle - time.monotonic()
+        time_left = progress_at + settings.idle - time.monotonic()
     if not child.wait(0):
         handle_stall(settings, child, hint_for(settings, activity))
+
+
+def to_monotonic(wall_time: float) -> float:
+    """That past moment by the monotonic clock."""
+    age = max(time.time() - wall_time, 0)
+    return time.monotonic() - age
+
+
+def sample_activity(settings: Settings, child: Child, activity: "Activity | None") -> "Activity":
+    """Take exactly one sample, as two at once would take a starting program for a reader."""
+    from runutils.watchdog.activity import Activity
+
+    if activity is None:
+        leads_group = not settings.command.foreground
+        return Activity(child.pid, leads_group, from_start=settings.io)
+    activity.sample()
+    return activity
 
 
 def has_io_counters() -> bool:
@@ -103,23 +126,27 @@ def has_io_counters() -> bool:
     return accounting.is_kept()
 
 
-def hint_for(settings: Settings, activity: "Activity | None") -> str:
-    """The end of the line on a stall: why there may have been progress that we did not count."""
+def hint_for(settings: Settings, activity: "Activity | None") -> str | None:
+    """Why there may have been progress that we did not count, if there is a likely reason."""
     if settings.io:
-        hidden = activity.hidden if activity else None
-        return f" (not allowed to see those of {hidden[0].describe()})" if hidden else ""
-    options = ["--io to count its reads and writes"] if activity and activity.moved_at else []
+        if activity and activity.hidden:
+            return f"not allowed to see those of {activity.hidden[0].describe()}"
+        return None
+    options = []
+    if activity and activity.moved_at is not None:
+        options.append("--io to count its reads and writes")
     if not (settings.watch_stderr or descriptors.was_closed(2)):
         options.append("-e if it shows its progress on stderr")
-    return f" (use {', or '.join(options)})" if options else ""
+    return f"use {', or '.join(options)}" if options else None
 
 
-def handle_stall(settings: Settings, child: Child, hint: str) -> None:
+def handle_stall(settings: Settings, child: Child, hint: str | None) -> None:
+    """Say so, run --report and --on-stall, and end the command's tree."""
     from runutils.common.process import hooks
 
     missing = "output, reads or writes" if settings.io else "output"
-    cause = f"no {missing} for {durations.show(settings.idle)}"
-    messages.say(f"stalled: {cause}; ending pid {child.pid}{hint}")
+    message = f"stalled: no {missing} for {durations.show(settings.idle)}; ending pid {child.pid}"
+    messages.say(f"{message} ({hint})" if hint else message)
     child.tree()  # Note the descendants now, as the hook may orphan some.
     try:
         if settings.report:
@@ -135,7 +162,7 @@ def tree_table(child: Child, command: Command) -> str:
     """The command's processes, each indented under its parent."""
     from runutils.common.system import accounting
 
-    members = child.tree().members()[::-1]
+    members = child.tree().members()[::-1]  # Reversed, as `pending` is taken from its end.
     pids = {process.pid for process in members}
     pending = [(process, "") for process in members if process.parent not in pids]
     table = f"{'PID':>7} STATE {'WCHAN':<22} COMMAND\n"
@@ -155,12 +182,12 @@ def watchdog(arguments: Arguments) -> int:
     settings = Settings(arguments)
     if settings.io and not has_io_counters():
         raise exits.Failure("--io needs Linux's /proc/PID/io, which this system lacks")
-    streams = [Watched(1)]
-    if settings.watch_stderr and not output.same_destination(1, 2):
-        streams.append(Watched(2))
-    capture = Capture(streams[0], streams[-1] if settings.watch_stderr else None, settings.pty)
+    stdout, stderr = Watched(1), None
+    if settings.watch_stderr:
+        stderr = stdout if output.same_destination(1, 2) else Watched(2)
+    capture = Capture(stdout, stderr, settings.pty)
     child = Child(settings.command, capture)
-    watch(settings, child, capture, streams)
+    watch(settings, child, capture, [stdout, stderr] if stderr else [stdout])
     return child.finish().exit
 
 
