@@ -35,24 +35,33 @@ USAGE = "usage: nq [-c] [-q] [-j N] [--if-ok] COMMAND... | -w | -t | -l | -k ID.
 MODES_WITH_IDS = ("--wait", "--test", "--kill", "--rerun")
 STEERING = ("--pause", "--resume", "--set-jobs")
 MODES = (*MODES_WITH_IDS, "--list", "--clean", *STEERING)
-# The modules of nq.commands that are not named after their option.
-MODULES = {"": "submit", "--test": "wait", "--kill": "cancel", "--list": "listing"}
+# The module of nq.commands for each mode that does not steer.
+MODULES = {
+    "--wait": "wait",
+    "--test": "wait",
+    "--kill": "cancel",
+    "--rerun": "rerun",
+    "--list": "listing",
+    "--clean": "clean",
+}
 ONLY_FOR_QUEUEING = ("--jobs", "--if-ok", "--if-all-ok", "--first", "--no-stdin", "--each")
 
 
 def open_queue(arguments: Arguments, create: bool) -> Queue:
     """The queue, with the notes that a release before 2.0.0 left there taken over."""
     queue = Queue.chosen_by(arguments, create)
-    if queue.is_missing or queue.has_state("order"):
-        return queue
-    from runutils.common.system import files
-
-    attributes = files.attribute_names(queue.descriptor)
-    if any(name.startswith(("user.nq.", ".nq-")) for name in attributes + queue.listing()):
+    if not queue.is_missing and not queue.has_state("order") and has_old_notes(queue):
         from runutils.nq.commands.upgrade import take_over
 
         take_over(queue)
     return queue
+
+
+def has_old_notes(queue: Queue) -> bool:
+    from runutils.common.system import files
+
+    names = files.attribute_names(queue.descriptor) + queue.listing()
+    return any(name.startswith(("user.nq.", ".nq-")) for name in names)
 
 
 def queue_to_fill(arguments: Arguments) -> Queue:
@@ -70,8 +79,10 @@ def steer(mode: str, arguments: Arguments) -> int:
     """Set a control. Jobs start under the same lock, so none goes by the old value afterwards."""
     if mode == "--set-jobs":
         name, text = "jobs", f"{arguments.get(mode, whole_number(0, MOST_JOBS), 0)}\n"
+    elif mode == "--pause":
+        name, text = "paused", "yes\n"
     else:
-        name, text = "paused", "yes\n" if mode == "--pause" else ""
+        name, text = "paused", ""
     queue = open_queue(arguments, create=True)
     with exits.TryingTo("write in the queue's directory", queue.path), queue:
         queue.make_state()
@@ -80,10 +91,18 @@ def steer(mode: str, arguments: Arguments) -> int:
     return 0
 
 
-def run_command(mode: str, queue: Queue, arguments: Arguments) -> int:
-    """Import only that mode's module, to start sooner, and call its `run`."""
-    module = __import__(f"runutils.nq.commands.{MODULES.get(mode, mode[2:])}", fromlist=["run"])
+def run_module(name: str, queue: Queue, arguments: Arguments) -> int:
+    """Import only that module of nq.commands, to start sooner, and call its `run`."""
+    module = __import__(f"runutils.nq.commands.{name}", fromlist=["run"])
     return int(module.run(queue, arguments))
+
+
+def refuse_what_mode_cannot_use(mode: str, arguments: Arguments) -> None:
+    for option in ONLY_FOR_QUEUEING:
+        if not (mode == "--rerun" and option == "--jobs"):
+            arguments.one_of(mode, option)
+    if arguments.operands and mode not in MODES_WITH_IDS:
+        raise exits.Failure(f"{mode} takes no operand: '{arguments.operands[0]}'")
 
 
 def nq(arguments: Arguments) -> int:
@@ -92,15 +111,12 @@ def nq(arguments: Arguments) -> int:
         return 1
     mode = arguments.one_of(*MODES)
     if not mode:
-        return run_command(arguments.one_of("--each"), queue_to_fill(arguments), arguments)
-    for option in ONLY_FOR_QUEUEING:
-        if (mode, option) != ("--rerun", "--jobs"):
-            arguments.one_of(mode, option)
-    if arguments.operands and mode not in MODES_WITH_IDS:
-        raise exits.Failure(f"{mode} takes no operand: '{arguments.operands[0]}'")
+        module = "each" if arguments.has("--each") else "submit"
+        return run_module(module, queue_to_fill(arguments), arguments)
+    refuse_what_mode_cannot_use(mode, arguments)
     if mode in STEERING:
         return steer(mode, arguments)
-    return run_command(mode, open_queue(arguments, create=False), arguments)
+    return run_module(MODULES[mode], open_queue(arguments, create=False), arguments)
 
 
 TOOL = Tool("nq", OPTIONS, nq, needs_arguments=False)

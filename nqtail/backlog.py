@@ -1,4 +1,9 @@
-"""The jobs that are still to be shown, and waiting for them to change."""
+"""The jobs that are still to be shown, and waiting for them to change.
+
+Each write to a log wakes us. The records of the jobs on show are then read again at once. The
+records of the others are read in a *rescan*, which also finds new jobs and new lines of lists. A
+rescan costs more the longer the queue is, so it is put off until it takes a tenth of the time.
+"""
 
 import time
 from collections import deque
@@ -17,8 +22,12 @@ from runutils.nqtail import ownjob
 
 class Backlog:
     def __init__(
-        self, queue: Queue, ids: list[str], everything: bool, follows: bool, waits: bool
+        self, queue: Queue, ids: list[str], *, everything: bool, follows: bool, waits: bool
     ) -> None:
+        """Choose the jobs that `ids` name, or else the unfinished ones, or with `everything` all.
+
+        With `follows`, the jobs that are queued later join them. `waits` is false for --no-wait.
+        """
         self.history = History(queue)
         self.jobs: deque[Job] = deque()
         self._follows = follows
@@ -28,6 +37,7 @@ class Backlog:
         self._timeout = POLL_ALL if any("/" in typed for typed in ids) else None
         self._watch = Watch(queue, writes=True)
         self._reader_gone: loop.Task | None = None
+        # The earliest time for the next rescan, and whether one has been put off until then.
         self._rescan_at = 0.0
         self._is_rescan_due = False
         self.history.scan()
@@ -52,7 +62,8 @@ class Backlog:
 
     def _choose_unnamed(self, everything: bool) -> None:
         known = self._showable(self.history.jobs())
-        self.jobs += [job for job in known if everything or not job.is_over] or known[-1:]
+        chosen = known if everything else [job for job in known if not job.is_over]
+        self.jobs += chosen or known[-1:]  # If all are over, the last is shown.
         for record in self.history.records.values():
             self._follow_growth(record)
 
@@ -65,6 +76,7 @@ class Backlog:
         return [job for job in jobs if job not in self._own and not ownjob.may_follow_us(job)]
 
     def keep_only(self, states: set[str]) -> None:
+        """Narrow the choice to the jobs that are in these states now, and take no later lines."""
         self.jobs = deque(job for job in self.jobs if job.counts_as in states)
         self._lists.clear()
 
@@ -78,6 +90,7 @@ class Backlog:
             self._lists[record] = len(record.jobs)
 
     def may_grow(self) -> bool:
+        """Whether more jobs may yet join."""
         return self._follows or bool(self._lists)
 
     def wait(self, followed: list[Job]) -> None:
@@ -94,28 +107,33 @@ class Backlog:
             raise BrokenPipeError
         for record in {job.record for job in followed}:
             record.refresh()
-        self._is_rescan_due = (began := time.monotonic()) < self._rescan_at
+        self._rescan_or_put_off()
+
+    def _rescan_or_put_off(self) -> None:
+        began = time.monotonic()
+        self._is_rescan_due = began < self._rescan_at
         if not self._is_rescan_due:
             self._rescan()
-            # It costs more the longer the queue is, so it gets a tenth of the time at most.
             self._rescan_at = began + 10 * (time.monotonic() - began)
 
     def _rescan(self) -> None:
         for record in {job.record for job in self.jobs if not job.is_over}.union(self._lists):
             record.refresh()
-        new = self.history.scan() if self._follows else []
-        growing, self._lists = self._lists | dict.fromkeys(new, 0), {}
-        for record, count in growing.items():
+        jobs_seen = self._lists
+        if self._follows:
+            jobs_seen |= dict.fromkeys(self.history.scan(), 0)
+        self._lists = {}
+        for record, count in jobs_seen.items():
             self.jobs += self._showable(record.jobs[count:])
             self._follow_growth(record)
         hold_logs([job for job in self.jobs if not job.is_over])
 
-    def take_started(self, most: int) -> list[Job]:
-        """Take jobs out of turn, once they have started or ended."""
+    def take_started(self, most_running: int) -> list[Job]:
+        """Take jobs out of turn: all that have ended, and up to that many that run."""
         if self._is_rescan_due:
-            return []
-        taken = [job for job in self.jobs if job.state != "queued"]
-        running = [job for job in taken if not job.is_over]
-        left = set(running[most:])
-        self.jobs = deque(job for job in self.jobs if job.state == "queued" or job in left)
-        return [job for job in taken if job not in left]
+            return []  # No state has been read since we last took any.
+        started = [job for job in self.jobs if job.state != "queued"]
+        running = [job for job in started if not job.is_over]
+        too_many = set(running[most_running:])
+        self.jobs = deque(job for job in self.jobs if job.state == "queued" or job in too_many)
+        return [job for job in started if job not in too_many]

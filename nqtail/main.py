@@ -24,49 +24,75 @@ OPTIONS = (
 PRINTERS = {"--quiet": QuietPrinter, "--parallel": LabelPrinter, "--bare": BarePrinter}
 
 
-def show(backlog: Backlog, make_printer: type[Printer], waits: bool, most: int) -> None:
-    """Print the logs in order, or with `most` those of up to that many running jobs at once."""
+def show(backlog: Backlog, make_printer: type[Printer], waits: bool, at_once: int | None) -> None:
+    """Print the logs one by one, or with `at_once` those of up to that many running jobs."""
     printers: list[Printer] = []
     while printers or backlog.jobs or (waits and backlog.may_grow()):
         if printers or not backlog.jobs:
             backlog.wait([printer.job for printer in printers])
-        jobs = backlog.take_started(most - len(printers)) if most else []
+        jobs = backlog.take_started(at_once - len(printers)) if at_once else []
         if backlog.jobs and not (jobs or printers):
             jobs = [backlog.jobs.popleft()]  # The next is shown while it waits.
-        printers, earlier = [], printers
-        for printer in (*earlier, *map(make_printer, jobs)):
-            is_over = not waits or printer.is_over()
-            printer.catch_up()
-            if not is_over:
-                printers.append(printer)
-                continue
-            if waits:
-                printer.job.record.await_status()
-            printer.finish()
+        printers += map(make_printer, jobs)
+        printers = print_news(printers, waits)
+
+
+def print_news(printers: list[Printer], waits: bool) -> list[Printer]:
+    """Print what is new in each log. Returns the printers whose jobs may write more."""
+    unfinished = []
+    for printer in printers:
+        # In this order, so that we miss nothing that a job writes just before it ends.
+        is_over = not waits or printer.is_over()
+        printer.catch_up()
+        if not is_over:
+            unfinished.append(printer)
+            continue
+        if waits:
+            printer.job.record.await_status()
+        printer.finish()
+    return unfinished
+
+
+def refuse_conflicts(arguments: Arguments) -> None:
+    arguments.one_of("--no-wait", "--follow")
+    arguments.one_of("--state", "--follow")
+    arguments.one_of("--bare", "--parallel")
+    arguments.one_of("--bare", "--quiet")
+
+
+def wait_for_directory(queue: Queue, arguments: Arguments) -> Queue:
+    """Open the queue once it exists. It stays missing if our reader leaves first."""
+    while queue.is_missing and pipes.has_reader(1):
+        time.sleep(POLL_ALL)
+        queue = Queue.chosen_by(arguments)
+    return queue
+
+
+def printer_for(arguments: Arguments) -> type[Printer]:
+    for option, printer in PRINTERS.items():
+        if arguments.has(option):
+            return printer
+    return Printer
 
 
 def nqtail(arguments: Arguments) -> int:
-    arguments.one_of("--no-wait", "--follow")
-    arguments.one_of("--state", "--follow")
-    for other in "--parallel", "--quiet":
-        arguments.one_of("--bare", other)
-    states, follows = wanted_states(arguments), arguments.has("--follow")
+    refuse_conflicts(arguments)
+    states = wanted_states(arguments)
+    follows, waits = arguments.has("--follow"), not arguments.has("--no-wait")
     queue = Queue.chosen_by(arguments)
-    ids, is_new = typed_ids(arguments, queue), queue.is_missing
-    while queue.is_missing and follows and not ids and pipes.has_reader(1):
-        time.sleep(POLL_ALL)
-        queue = Queue.chosen_by(arguments)
-    limit = descriptors.raise_limit()
-    # Every job in a directory that we waited for was queued after we started.
-    everything = is_new or any(map(arguments.has, ("--all", "--bare", "--state")))
-    waits = not arguments.has("--no-wait")
-    backlog = Backlog(queue, ids, everything, follows, waits)
+    ids = typed_ids(arguments, queue)
+    # Every job in a directory that we wait for is queued after we started, and so is news.
+    everything = queue.is_missing or any(map(arguments.has, ("--all", "--bare", "--state")))
+    if follows and not ids:
+        queue = wait_for_directory(queue, arguments)
+    most_open_files = descriptors.raise_limit()
+    backlog = Backlog(queue, ids, everything=everything, follows=follows, waits=waits)
     if states:
         backlog.keep_only(states)
     if arguments.has("--bare") and not ids:
         backlog.put_reruns_in_place(keeps_earlier=bool(states) or arguments.has("--all"))
-    printer = next((kind for flag, kind in PRINTERS.items() if arguments.has(flag)), Printer)
-    show(backlog, printer, waits, most=limit // 4 if waits and arguments.has("--parallel") else 0)
+    at_once = most_open_files // 4 if waits and arguments.has("--parallel") else None
+    show(backlog, printer_for(arguments), waits, at_once)
     return 0
 
 

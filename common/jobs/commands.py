@@ -25,6 +25,7 @@ _LEADERS = WRAPPERS | {"sshpass", "command", "chronic", "unshare", "runuser", "s
 _LEADERS |= {"if", "then", "elif", "else", "while", "until", "do", "!", "{", "find", "busybox"}
 _SHELLS = {*shell.NAMES, "fish", "csh", "tcsh", "rbash", "yash", "posh", "$SHELL", "${SHELL}"}
 _SSH_OPTION_WITH_VALUE = re.compile(r"-[^BbcDEeFIiJLlmOoPpQRSWw]*[BbcDEeFIiJLlmOoPpQRSWw]")
+_WITH_COMMAND_OPTION = ("su", "runuser", "sg", "script", "fish")
 _COMMAND_OPTION = re.compile(r"-[a-z]*c|--command|--session-command")
 
 
@@ -137,14 +138,10 @@ def _command_options(name: str, arguments: list[str]) -> Iterator[str]:
     if name == "flock":
         takes_value = re.compile(r"-[a-z]*[wE]|--timeout|--wait|--conflict-exit-code")
         arguments = _after_options(arguments, takes_value)[1:3]
-    elif (name == "runuser" and {"-u", "--user"} & set(arguments)) or name not in (
-        "su",
-        "runuser",
-        "sg",
-        "script",
-        "fish",
-    ):
+    elif name not in _WITH_COMMAND_OPTION:
         return
+    elif name == "runuser" and {"-u", "--user"} & set(arguments):
+        return  # In this form it runs the command with no shell.
     for before, word in pairwise(["", *arguments]):
         if _COMMAND_OPTION.fullmatch(before):
             yield word

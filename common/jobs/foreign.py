@@ -1,4 +1,9 @@
-"""Jobs that have no record, as C nq or a release before 2.0.0 queued them, read from logs."""
+"""Jobs that have no record, as C nq or a release before 2.0.0 queued them, read from their logs.
+
+The log's first line gives the command and its options. The job is unfinished while the log is
+locked, and has started once the log has its owner's execute bit. The status line gives its end. C
+nq writes that line just after it unlocks the log, so for a moment a finished job looks lost.
+"""
 
 import os
 import re
@@ -15,11 +20,15 @@ from runutils.common.system import files
 
 # What release 1.1.0 noted on a job, as an extended attribute of its log or in a file beside it.
 NOTES = ("directory", "queue", "started", "rerun", "reported")
-_STATUS_LINE = re.compile(rb"\n\[(?:exited with status|(killed) by signal) (\d{1,3})\.\]\n")
+_STATUS_LINE = re.compile(
+    rb"\n\[(?:exited with status|(?P<killed>killed) by signal) (?P<number>\d{1,3})\.\]\n"
+)
 # Up to the first newline outside single quotes.
 _FIRST_LINE = re.compile(rb"exec (?:[^'\\\n]+|\\.|'[^']*')*+")
 # The most that is read of either end of a log.
 _LONGEST = 4 * 1024 * 1024
+# Enough for any status line, and for most first lines.
+_SHORT_TAIL, _SHORT_HEAD = 32, 4096
 _STATUS_LINE_TIMEOUT = 1.0
 
 
@@ -33,7 +42,18 @@ def read_note(descriptor: int, subject: str, path: str, directory: int | None = 
         return os.fsdecode(note.read(_LONGEST))
 
 
+def _first_line(log: int) -> str:
+    """The command with which the log begins, or "" if it begins with anything else."""
+    head = os.pread(log, _SHORT_HEAD, 0)
+    found = _FIRST_LINE.match(head)
+    if found and not head.startswith(b"\n", found.end()):  # It goes on past what we have read.
+        found = _FIRST_LINE.match(os.pread(log, min(os.fstat(log).st_size, _LONGEST), 0))
+    return os.fsdecode(found[0]) if found else ""
+
+
 class ForeignRecord(Record):
+    """A record that is made up from a log. It has one job."""
+
     # After a reboot many jobs are lost, and the status of only one is awaited in vain.
     _has_timed_out = False
 
@@ -56,8 +76,10 @@ class ForeignRecord(Record):
         with open(log, "rb", buffering=0):
             self.is_alive = joblog.is_locked(log)
             self._was_alive |= self.is_alive
-            if self.owner < 0:
-                self._read_settings(log)
+            if self.owner < 0:  # This is our first look at the log.
+                self.owner = os.fstat(log).st_uid
+                self._read_notes(log)
+                self._read_command(log)
             status = os.fstat(log)
             is_running = bool(status.st_mode & stat.S_IXUSR)
             started = self.notes["started"]
@@ -71,25 +93,25 @@ class ForeignRecord(Record):
     def await_status(self) -> None:
         """C nq writes the status line just after it unlocks the log, so wait a moment for that."""
         deadline = time.monotonic() + _STATUS_LINE_TIMEOUT
-        while self.jobs[0].state == "lost" and (self._was_alive or not self._has_timed_out):
+        is_worth_waiting = self._was_alive or not self._has_timed_out
+        while is_worth_waiting and self.jobs[0].state == "lost":
             if time.monotonic() > deadline:
                 ForeignRecord._has_timed_out = True
                 return
             time.sleep(0.01)
             self.refresh()
 
-    def _read_settings(self, log: int) -> None:
-        self.owner = os.fstat(log).st_uid
+    def _read_notes(self, log: int) -> None:
         for subject in NOTES:
             path = os.path.join(self.place, f".{self.name}.{subject}")
             directory = None if self.place else self.queue.descriptor
             self.notes[subject] = read_note(log, subject, path, directory)
         self.jobs[0].rerun = self.notes["rerun"].partition("\0")[0]
         self.settings = {key: self.notes[key] for key in ("directory", "rerun") if self.notes[key]}
-        head = os.pread(log, 4096, 0)
-        if (found := _FIRST_LINE.match(head)) and head[found.end() :][:1] != b"\n":
-            found = _FIRST_LINE.match(os.pread(log, min(os.fstat(log).st_size, _LONGEST), 0))
-        self.settings["header"] = header = os.fsdecode(found[0]) if found else ""
+
+    def _read_command(self, log: int) -> None:
+        """Take the command and its options from the first line, after the words `exec nq`."""
+        self.settings["header"] = header = _first_line(log)
         try:
             given = Arguments([*STANDARD, *JOB_OPTIONS], shlex.split(header)[2:])
         except (ValueError, exits.Failure):
@@ -101,14 +123,22 @@ class ForeignRecord(Record):
                 self.settings[name[2:]] = given.text(name)
 
     def _read_end(self, log: int, status: os.stat_result, is_running: bool) -> None:
-        job, first = self.jobs[0], len(os.fsencode(self.settings["header"]))
-        # A daemon may have written after the status line. But a log that still has its execute
-        # bit never got one, and any such line in it is the job's own output.
-        for length in (32,) if is_running else (32, _LONGEST):
-            start = max(status.st_size - length, first)
+        """Find the status line, which is usually the log's last.
+
+        A daemon may have written after it, so we also look further back. But a log that still has
+        its execute bit never got one, and any such line further back is the job's own output.
+        """
+        job, header_size = self.jobs[0], len(os.fsencode(self.settings["header"]))
+        lengths = (_SHORT_TAIL,) if is_running else (_SHORT_TAIL, _LONGEST)
+        for length in lengths:
+            start = max(status.st_size - length, header_size)
             tail = os.pread(log, max(status.st_size - start, 0), start)
-            *_, found = None, *_STATUS_LINE.finditer(tail)
-            if found and (found.end() == len(tail) or length == _LONGEST):
-                job.returncode = -int(found[2]) if found[1] else int(found[2])
-                job.ended, job.size = status.st_mtime_ns // 10**6, start + found.start()
+            if not (matches := list(_STATUS_LINE.finditer(tail))):
+                continue
+            last = matches[-1]
+            if last.end() == len(tail) or length == _LONGEST:
+                number = int(last["number"])
+                job.returncode = -number if last["killed"] else number
+                job.ended = status.st_mtime_ns // 10**6
+                job.size = start + last.start()
                 return

@@ -212,7 +212,7 @@ class History:
         """Tell the jobs that this record ran again."""
         for job in record.jobs:
             old_id = job.reruns
-            is_known = old_id in self.records or jobid.split(old_id)[0] in self.records
+            is_known = old_id in self.records or jobid.record_of(old_id) in self.records
             if is_known and (earlier := self.job(old_id)) and earlier.rerun < job.id:
                 earlier.rerun = job.id
 

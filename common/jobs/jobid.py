@@ -36,6 +36,18 @@ def split(job_id: str) -> tuple[str, int]:
     return job_id, 1
 
 
+def record_of(job_id: str) -> str:
+    """The name of the job's record: its list's id for a line, or else its own."""
+    name, _number = split(job_id)
+    return name
+
+
+def number_of(job_id: str) -> int:
+    """The job's number in its record, from 1."""
+    _name, number = split(job_id)
+    return number
+
+
 def milliseconds(job_id: str) -> int:
     return int(job_id[1:12], 16) if is_id(job_id) else 0
 

@@ -28,7 +28,7 @@ def read(by_nul: bool = False) -> Iterator[list[bytes]]:
 
 
 def read_all(by_nul: bool) -> Iterator[list[bytes]]:
-    """The same, with the empty ones."""
+    """The lines or items of stdin, empty ones too, in batches as they come."""
     rest, is_first, is_last, is_after_return = b"", True, False, False
     while not is_last:
         data, is_last = _read_until_pause()
@@ -37,14 +37,19 @@ def read_all(by_nul: bool) -> Iterator[list[bytes]]:
         if not by_nul:
             if b"\0" in data:
                 raise exits.Failure("the input has a NUL byte (nq takes -0; save UTF-16 as UTF-8)")
-            data = data.removeprefix(BOM_UTF8 * is_first).removeprefix(b"\n" * is_after_return)
+            if is_first:
+                data = data.removeprefix(BOM_UTF8)
+            if is_after_return:  # A CRLF may be split between two reads.
+                data = data.removeprefix(b"\n")
             is_after_return = data.endswith(b"\r")
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         *lines, rest = (rest + data).split(b"\0" if by_nul else b"\n")
         if len(lines[0] if lines else rest) > LONGEST_LINE:
             raise exits.Failure("the input has a line of over 1 MiB")
         is_first = False
-        yield lines + [rest] * is_last
+        if is_last:
+            lines.append(rest)
+        yield lines
 
 
 def _is_utf_16(data: bytes) -> bool:

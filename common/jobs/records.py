@@ -83,7 +83,8 @@ class Cursor:
             fields = [each.split("=", 1) for each in whole]
             if fields or is_all:
                 return fields
-            size *= 1 if end else 2
+            if not end:
+                size *= 2  # One field is longer than what we read.
 
 
 class Job(rows.Row):

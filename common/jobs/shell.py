@@ -35,10 +35,11 @@ def find_script(words: list[str], at: int) -> tuple[int, bool]:
         if word in ("-", "--"):
             break
         if word.startswith("--"):
-            at += word in ("--rcfile", "--init-file")
+            if word in ("--rcfile", "--init-file"):
+                at += 1  # Its value.
         else:
             is_inline |= "c" in word
-            at += word.lower().count("o")
+            at += word.lower().count("o")  # Each -o or -O takes a value.
     return at, is_inline
 
 

@@ -1,4 +1,13 @@
-"""Sleeping until something in a queue may have changed."""
+"""Sleeping until something in a queue may have changed.
+
+A wait may end for no reason, so the caller looks again after each. Three things end a wait:
+
+- A change in `.nq/`. Whoever ends a job or sets a control touches that directory, and the kernel
+  tells us with a signal. Where it cannot, we poll.
+- A lock that is freed. A job that is lost touches nothing, nor does one of C nq or on another host.
+  So a thread waits for each lock that the caller names. If there are too many, we poll.
+- The timeout, which catches a control that was set on another host.
+"""
 
 import fcntl
 import os
@@ -9,20 +18,21 @@ from runutils.common.process import loop
 from runutils.common.system import watching
 from runutils.common.system.signals import signal
 
-# A job that ends, and a change of the controls, touch `.nq/`. A job that is lost does not, nor one
-# of C nq or on another host, so a few locks are watched too, each by a thread. More are polled.
 MOST_THREADS = 4
+# Seconds between looks: where the kernel tells us nothing, while some lock has no thread, and else.
 POLL_ALL, POLL_LOCKS, POLL_CONTROLS = 0.25, 1.0, 10.0
 
 
 class Watch:
-    """It handles signals from its first `wait` until `close`."""
+    """A subscription to one queue. It handles signals from its first `wait` until `close`."""
 
     def __init__(self, queue: Queue, writes: bool = False) -> None:
         """With `writes`, also wake for each new file, and each write to a log or a record."""
         self._queue = queue
         self._writes = writes
+        # By a file's name, the thread that waits for its lock.
         self._threads: dict[str, loop.Task] = {}
+        # For each directory that we watch, our own descriptor of it. Closing that ends the events.
         self._watched: dict[int, int] = {}
         # Open while we hear only of cancellations.
         self._cancels: int | None = None
@@ -74,6 +84,7 @@ class Watch:
         self._has_event = False
 
     def _watch_locks(self, names: list[str]) -> bool:
+        """Start a thread for each of these locks that has none. Returns whether all have one."""
         self._threads = {name: task for name, task in self._threads.items() if not task.done}
         for name in names:
             has_room = name not in self._threads and len(self._threads) < MOST_THREADS

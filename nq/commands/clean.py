@@ -1,4 +1,9 @@
-"""nq --clean: removing what finished jobs, or a killed nq, left behind."""
+"""nq --clean: removing what finished jobs, or a killed nq, left behind.
+
+Logs go first, then records, and then the environments that no record needs. So a --clean that is
+interrupted leaves no log without its record, which would pass for a job of C nq. A record that must
+stay, as for a list with one failed line, gets a `forget` event for each job that is cleaned.
+"""
 
 import os
 import stat
@@ -9,7 +14,7 @@ from runutils.common.cli.options import Arguments
 from runutils.common.jobs import foreign, jobid, joblog
 from runutils.common.jobs.history import History
 from runutils.common.jobs.queuedir import Queue
-from runutils.common.jobs.records import FAILURES, Job
+from runutils.common.jobs.records import FAILURES, Job, Record
 from runutils.nq.running import environments, retention
 
 # A new log is locked just after it is created under its temporary name. One that still has that
@@ -27,21 +32,17 @@ def run(queue: Queue, arguments: Arguments) -> int:
         with queue:
             queue.make_state()  # Once C nq's logs are gone, nothing else shows that it is a queue.
     failed = set(history.failures())
+    may_remove_any = _may_remove_any_log(queue)
     wanted: set[str] = set()
     forgotten: set[Job] = set()
-    directory = os.fstat(queue.descriptor)
-    is_restricted = directory.st_mode & stat.S_ISVTX and os.geteuid() not in (0, directory.st_uid)
     for record in history.records.values():
-        if is_restricted and record.owner != os.geteuid():
-            wanted.add(record.name)  # It is another user's, whose logs we may not remove.
+        if not may_remove_any and record.owner != os.geteuid():
+            wanted.add(record.name)
             failed.difference_update(record.jobs)
             continue
-        if record.is_cut_short and not everything:
+        if _is_wanted(history, record, everything):
             wanted.add(record.name)
         for job in record.jobs:
-            # A failure whose rerun failed too may still be another job's prerequisite.
-            if not job.is_over or (not everything and history.latest(job).state in FAILURES):
-                wanted.add(record.name)
             if job.is_over and (everything or job not in failed):
                 _remove_log(history, job)
                 forgotten.add(job)
@@ -51,13 +52,36 @@ def run(queue: Queue, arguments: Arguments) -> int:
     _remove_environments(history, forgotten)
     _remove_leftovers(queue, history.listing)
     if failed and not (arguments.has("--quiet") or arguments.has("--keep-failed")):
-        count = "1 job that counts" if len(failed) == 1 else f"{len(failed)} jobs that count"
-        cure = "" if everything else " (--clean --all removes those too)"
-        messages.say(f"{'removed' if everything else 'kept'} {count} as failed{cure}")
+        _tell_of_failures(len(failed), are_removed=everything)
     return 0
 
 
+def _may_remove_any_log(queue: Queue) -> bool:
+    """In a sticky directory, only root and the directory's owner may remove others' files."""
+    directory = os.fstat(queue.descriptor)
+    return not directory.st_mode & stat.S_ISVTX or os.geteuid() in (0, directory.st_uid)
+
+
+def _is_wanted(history: History, record: Record, everything: bool) -> bool:
+    """Whether the record has an unfinished job or, without --all, tells of a failure."""
+    if any(not job.is_over for job in record.jobs):
+        return True
+    if everything:
+        return False
+    # A failure whose rerun failed too may still be another job's prerequisite.
+    return record.is_cut_short or any(history.latest(job).state in FAILURES for job in record.jobs)
+
+
+def _tell_of_failures(count: int, are_removed: bool) -> None:
+    jobs = "1 job that counts" if count == 1 else f"{count} jobs that count"
+    if are_removed:
+        messages.say(f"removed {jobs} as failed")
+    else:
+        messages.say(f"kept {jobs} as failed (--clean --all removes those too)")
+
+
 def _remove_log(history: History, job: Job) -> None:
+    """A log of C nq in NQFAILDIR stays there, and is claimed so that it stops counting."""
     if job.id in history.listing:
         history.queue.remove(job.id)
         messages.log(f"removed {job.id}")
@@ -80,13 +104,19 @@ def _remove_environments(history: History, forgotten: set[Job]) -> None:
 
 
 def _remove_leftovers(queue: Queue, names: set[str]) -> None:
+    """Remove the file of each list whose runner is dead, and each draft that never became a log."""
     for name in names:
         if jobid.is_list(name) and jobid.is_id(name):
             with queue:  # A new one is locked under that lock.
                 if not queue.is_locked(name):
                     queue.remove(name)
-        elif name[0] == "." and jobid.is_id(name[1:]) and (draft := queue.open(name)) is not None:
-            age = time.time() - os.fstat(draft).st_mtime
-            os.close(draft)
-            if age > DRAFT_LIFETIME and not queue.is_locked(name):
-                queue.remove(name)
+        elif name.startswith(".") and jobid.is_id(name[1:]) and _is_abandoned(queue, name):
+            queue.remove(name)
+
+
+def _is_abandoned(queue: Queue, draft: str) -> bool:
+    if (file := queue.open(draft)) is None:
+        return False
+    age = time.time() - os.fstat(file).st_mtime
+    os.close(file)
+    return age > DRAFT_LIFETIME and not queue.is_locked(draft)

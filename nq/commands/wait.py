@@ -21,8 +21,7 @@ def unfinished(queue: Queue) -> list[str]:
 def run(queue: Queue, arguments: Arguments) -> int:
     history, ids = History(queue), list(dict.fromkeys(typed_ids(arguments, queue)))
     if arguments.has("--test"):
-        is_busy = any(found and not found.is_over for found in map(history.find, ids))
-        return int(is_busy if ids else bool(unfinished(queue)))
+        return 1 if _is_any_unfinished(history, ids) else 0
     is_watched = os.isatty(2) and not arguments.has("--quiet")
     if arguments.has("--status"):
         chosen = _wait_for_outcomes(history, ids, is_watched)
@@ -33,6 +32,12 @@ def run(queue: Queue, arguments: Arguments) -> int:
 
         report_failures(queue, ids, arguments)
     return _status_of(history, chosen, are_named=bool(ids)) if arguments.has("--status") else 0
+
+
+def _is_any_unfinished(history: History, ids: list[str]) -> bool:
+    if not ids:
+        return bool(unfinished(history.queue))
+    return any(found and not found.is_over for found in map(history.find, ids))
 
 
 def _wait(history: History, ids: list[str], is_watched: bool) -> None:

@@ -24,13 +24,13 @@ WAKE_SCRIPT = (
 _OPTIONS = ["--no-fork", "--shared"]
 
 
-def find_flock(locked: int) -> str:
-    """The path of a flock(1) that can park, or "". BusyBox's would say no only once exec'd.
+def find_flock(locked: int) -> str | None:
+    """The path of a flock(1) that can park, if any. BusyBox's would say no only once exec'd.
 
     It must see the lock that we hold on the open file `locked`, or it would never wait.
     """
     if not proc.is_mounted():
-        return ""  # Only with /proc does opening /dev/fd/N give an open file of its own.
+        return None  # Only with /proc does opening /dev/fd/N give an open file of its own.
     actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, locked, 0)]
     actions += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
     try:
@@ -38,8 +38,8 @@ def find_flock(locked: int) -> str:
         trial = ["flock", *_OPTIONS, "--nonblock", "--conflict-exit-code=42", "/dev/fd/0", "true"]
         status = os.waitpid(os.posix_spawn(path, trial, os.environ, file_actions=actions), 0)[1]
     except (programs.CannotStart, OSError):
-        return ""
-    return path if os.waitstatus_to_exitcode(status) == 42 else ""
+        return None
+    return path if os.waitstatus_to_exitcode(status) == 42 else None
 
 
 def park(flock: str, awaited: int, role: str, job_id: str, kept: list[int]) -> None:
@@ -47,7 +47,7 @@ def park(flock: str, awaited: int, role: str, job_id: str, kept: list[int]) -> N
     # flock would recreate a log that has been moved, were it given the log's name.
     path = f"/dev/fd/{awaited}"
     # flock opens the path with O_CREAT, which Linux may refuse on another user's file.
-    if not flock or os.fstat(awaited).st_uid != os.geteuid() or not os.access(path, os.R_OK):
+    if os.fstat(awaited).st_uid != os.geteuid() or not os.access(path, os.R_OK):
         return
     _exec([flock, *_OPTIONS, path], role, job_id, kept, [awaited])
 

@@ -1,4 +1,14 @@
-"""Removing the records that nothing needs any more."""
+"""Removing the records that nothing needs any more.
+
+The caller says which records it wants, from a history that it read without the queue's lock. Under
+that lock we also keep these:
+
+- the records that were made since;
+- those of unfinished jobs, and of the jobs that their --if-ok needs;
+- the rerun of any job that is kept, as without it the old failure would count again.
+
+The others are removed oldest first, so a crash never leaves a failure without its rerun.
+"""
 
 from runutils.common.jobs import jobid, records
 from runutils.common.jobs.history import History
@@ -10,15 +20,17 @@ REMEMBERED = 7 * 86400 * 1000
 
 
 def drop_old_successes(queue: Queue) -> None:
-    """Without this, a queue whose jobs use -c or NQDONEDIR would grow for ever.
+    """Forget the single jobs that succeeded over a week ago, and whose logs have left the queue.
 
-    A list stays until --clean, as --skip-done needs its successes.
+    Without this, a queue whose jobs use -c or NQDONEDIR would grow for ever. A list stays until
+    --clean, as --skip-done needs its successes.
     """
     history = History(queue)
     history.scan()
-    wanted, before = {job.record.name for job in history.jobs()}, records.now() - REMEMBERED
+    wanted = {job.record.name for job in history.each_job()}
+    oldest_remembered = records.now() - REMEMBERED
     for record in history.records.values():
-        if record.is_list or any(job.ended > before for job in record.jobs):
+        if record.is_list or any(job.ended > oldest_remembered for job in record.jobs):
             wanted.add(record.name)
     drop_all_but(history, wanted)
 
@@ -26,15 +38,23 @@ def drop_old_successes(queue: Queue) -> None:
 def drop_all_but(history: History, wanted: set[str]) -> list[Record]:
     """Remove the other records, if nothing needs them. Returns those that are left."""
     with history.queue:
-        kept = wanted | {record.name for record in history.scan()}
+        made_since = history.scan()
+        kept = wanted | {record.name for record in made_since}
         for record in history.records.values():
             if record.is_alive:
-                kept.update((record.name, jobid.split(record.settings.get("if-ok", ""))[0]))
+                kept.add(record.name)
+                if needed := record.settings.get("if-ok"):
+                    kept.add(jobid.record_of(needed))
         for name, record in history.records.items():
-            # Without the record of its rerun, an old failure would count again.
-            earlier = {job.reruns for job in record.jobs if job.reruns}
-            if any(each in kept or jobid.split(each)[0] in kept for each in earlier):
+            if _reruns_any_of(record, kept):
                 kept.add(name)
             if name not in kept and history.queue.has_state(name):
                 history.queue.remove(f"{STATE}/{name}")
     return [record for name, record in history.records.items() if name in kept]
+
+
+def _reruns_any_of(record: Record, names: set[str]) -> bool:
+    """Whether one of its jobs is the rerun of a job in the records with these names."""
+    old_ids = {job.reruns for job in record.jobs if job.reruns}
+    # A line whose record is gone is known by its log alone, and then under its own id.
+    return any(old_id in names or jobid.record_of(old_id) in names for old_id in old_ids)

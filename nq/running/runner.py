@@ -81,7 +81,7 @@ class Line:
     returncode: int | None = None
 
     def __init__(self, job_id: str, command: Command, log: int) -> None:
-        self.id, self.number = job_id, jobid.split(job_id)[1]
+        self.id, self.number = job_id, jobid.number_of(job_id)
         self.command = command
         self.log = log
         self.since = time.time()

@@ -84,7 +84,12 @@ class Schedule(Order):
         self._loaded, self._has_dropped = text, False
 
     def discover(self) -> None:
-        """Enter the unfinished jobs that were queued without us, as by C nq."""
+        """Enter the unfinished jobs that were queued without us, as by C nq.
+
+        To test every log's lock would be slow. So we remember an id up to which we have `checked`,
+        and how many finished logs there were up to it. While that count holds, we test only the
+        logs with later ids.
+        """
         known = {entry.name for entry in self.entries}
         # Comparisons pick the ids of single jobs and lists far faster than parsing would.
         listing = [
@@ -93,7 +98,8 @@ class Schedule(Order):
         names = [name for name in listing if name not in known]
         recent = [name for name in names if name > self.checked]
         # If the count is off, C nq may have added an earlier id, with the clock set back.
-        for name in sorted(recent if len(names) - len(recent) == self.checked_count else names):
+        count_holds = len(names) - len(recent) == self.checked_count
+        for name in sorted(recent if count_holds else names):
             if jobid.is_id(name) and (log := self._queue.open(name)) is not None:
                 self.last = max(self.last, name)
                 if joblog.is_locked(log):
@@ -109,11 +115,16 @@ class Schedule(Order):
         if stamp > jobid.LAST_MILLISECOND:
             raise exits.Failure(f"no id can follow this one; remove it: '{self.last}'")
         self.last = entry.name = jobid.of(stamp, ending)
-        # C nq's jobs would not yield, so even --first goes behind them.
-        barriers = [each for each in self.entries if entry.kind != FIRST or each.kind == FOREIGN]
-        barrier = next((each for each in reversed(barriers) if self._is_alive(each)), None)
-        self.entries.insert(self.entries.index(barrier) + 1 if barrier else 0, entry)
+        self.entries.insert(self._place_for(entry), entry)
         return entry.name
+
+    def _place_for(self, entry: Entry) -> int:
+        """Behind the last unfinished entry. With --first, behind C nq's, as those never yield."""
+        earlier = [each for each in self.entries if entry.kind != FIRST or each.kind == FOREIGN]
+        for other in reversed(earlier):
+            if self._is_alive(other):
+                return self.entries.index(other) + 1
+        return 0
 
     def _is_alive(self, entry: Entry) -> bool:
         """Drops the entry if it is over. One whose log we may not read is left for others."""
@@ -132,7 +143,7 @@ class Schedule(Order):
         """The jobs and lists that are not over, oldest first."""
         names = {entry.name for entry in self.entries[:] if self._is_alive(entry)}
         # A line may outlive its runner by a moment.
-        names.update(name for name in self.slots if name and jobid.split(name)[0] not in names)
+        names.update(name for name in self.slots if name and jobid.record_of(name) not in names)
         return sorted(names)
 
     def _waiting(self, entry: Entry) -> int:
@@ -177,7 +188,7 @@ class Schedule(Order):
         if not jobs_set and entry.kind != FIRST:
             # A later job that has passed us with its higher -j does not hold us up in turn.
             overtakers = {other.name for other in behind if other.limit > entry.limit}
-            running = [name for name in running if jobid.split(name)[0] not in overtakers]
+            running = [name for name in running if jobid.record_of(name) not in overtakers]
         blockers += running
         if len(blockers) >= limit:
             return Obstacle(blockers[:limit])

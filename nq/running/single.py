@@ -8,6 +8,10 @@
    next job parks on that lock, so only the first job that waits is awake.
 5. The supervisor waits for the job's session to empty, and records how the job ended. On a full
    disk it keeps the log locked until it can.
+
+A crash before step 3 leaves only the log's draft, which --clean removes. If the supervisor is
+KILLed later, the job goes on and holds the log's lock itself. Nobody records its end, so it is then
+lost.
 """
 
 import os
@@ -33,7 +37,10 @@ _CLEANUP_PERIOD = 256
 
 
 def submit(submission: Submission, row: list[tuple[str, str]]) -> str:
-    """Queue the job, and return its id once its log exists and is locked."""
+    """Queue the job, and return its id once its log exists and is locked.
+
+    `row` has the fields that go before the job in its record, such as a rerun's link.
+    """
     try:
         answer = detach(lambda reply: _fork_job(submission, row, reply))
     except OSError as error:
@@ -55,14 +62,7 @@ def _fork_job(submission: Submission, row: list[tuple[str, str]], reply: int) ->
     queue, here = submission.queue, submission.queue.descriptor
     draft = "." + jobid.of(records.now(), os.getpid())
     try:
-        log = joblog.create(draft, here, submission.header_for(""))
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        os.close(log)
-        if "stdin" not in submission.settings:
-            nothing = os.open(os.devnull, os.O_RDONLY)
-            os.dup2(nothing, 0)
-            os.close(nothing)
+        _redirect_streams(submission, draft)
         reader, report = os.pipe()
         if (pid := os.fork()) == 0:
             os.close(reader)
@@ -87,6 +87,18 @@ def _fork_job(submission: Submission, row: list[tuple[str, str]], reply: int) ->
     return execute(submission)
 
 
+def _redirect_streams(submission: Submission, draft: str) -> None:
+    """Create the log under that name, as our stdout and stderr. Drop a stdin that is not wanted."""
+    log = joblog.create(draft, submission.queue.descriptor, submission.header_for(""))
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    if "stdin" not in submission.settings:
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(nothing, 0)
+        os.close(nothing)
+
+
 def _try_to_start(submission: Submission, order: Schedule) -> Obstacle | None:
     """Under the queue's lock: count the job as running, or else return what is in its way."""
     if obstacle := submission.obstacle(order):
@@ -103,9 +115,14 @@ def _try_to_start(submission: Submission, order: Schedule) -> Obstacle | None:
 
 
 def wait_for_turn(submission: Submission, report: int | None = None) -> None:
-    """Return once the job counts as running. If it parks, it wakes in `nq.park` instead."""
-    queue, flock = submission.queue, None
+    """Return once the job counts as running. If it parks, it wakes in `nq.park` instead.
+
+    A job parks if it cannot start before one lock is free. Otherwise it watches the queue. As
+    soon as the wait looks long, it tells the supervisor on `report` to park too.
+    """
+    queue = submission.queue
     watch, brief_until = Watch(queue), loop.deadline_after(BRIEF_WAIT)
+    is_long, flock = False, None
     while True:
         with queue:
             if not (obstacle := _try_to_start(submission, Schedule(queue))):
@@ -113,18 +130,20 @@ def wait_for_turn(submission: Submission, report: int | None = None) -> None:
         lock = None
         if obstacle.lock and queue.is_locked(obstacle.lock):
             lock = queue.open(obstacle.lock)
-        left = loop.remaining(brief_until)
-        if flock is None and (lock or not left):
-            flock = parking.find_flock(submission.file)
+        brief_left = loop.remaining(brief_until)
+        if not is_long and (lock or not brief_left):
+            is_long, flock = True, parking.find_flock(submission.file)
             if report:
-                _send(report, f" {flock}")  # The supervisor parks too.
+                if flock:
+                    _send(report, f" {flock}")
                 os.close(report)
         if lock:
             watch.close()
-            parking.park(flock or "", lock, "job", submission.name, submission.descriptors())
+            if flock:
+                parking.park(flock, lock, "job", submission.name, submission.descriptors())
             joblog.wait(lock)  # We could not park, so we wait in Python.
         else:
-            watch.wait(obstacle.names, left or POLL_CONTROLS)
+            watch.wait(obstacle.names, brief_left or POLL_CONTROLS)
     watch.close()
     queue.announce_change()
 
@@ -144,6 +163,7 @@ def execute(submission: Submission) -> int:
 
 
 def _become_supervisor(queue: Queue, pid: int, report: int) -> int:
+    """Read the job's report, which is its id and, if we should park, the path of flock(1)."""
     descriptors.close_all_but([1, 2, queue.descriptor, report])
     for number in signals.ENDING:
         signal.signal(number, signal.SIG_IGN)  # So as to outlive the job.
@@ -156,14 +176,8 @@ def _become_supervisor(queue: Queue, pid: int, report: int) -> int:
 
 
 def supervise(queue: Queue, job_id: str, pid: int) -> int:
-    """Wait for the job and the rest of its session, and record how it ended."""
-    job = processes.Leader(pid)
-    job.has_ended(waits=True)
-    pause = _FIRST_INTERVAL
-    while members := processes.in_session(pid, jobid.milliseconds(job_id) / 1000):
-        processes.wait_for_exit(members[0], pause)
-        pause = min(pause * 2, _LONGEST_INTERVAL)
-    returncode = job.reap()
+    """Wait for the job, record how it ended, and put its log away."""
+    returncode = _wait_for_session(job_id, pid)
     file = queue.open_state(job_id, os.O_RDWR | os.O_APPEND)
     submission = Submission(queue, job_id, file or -1)
     if file and os.fstat(file).st_uid == os.geteuid():
@@ -178,3 +192,14 @@ def supervise(queue: Queue, job_id: str, pid: int) -> int:
 
         retention.drop_old_successes(queue)
     return 0
+
+
+def _wait_for_session(job_id: str, pid: int) -> int:
+    """Wait for the job's process and the rest of its session. Returns the job's return code."""
+    job = processes.Leader(pid)
+    job.has_ended(waits=True)
+    pause = _FIRST_INTERVAL
+    while members := processes.in_session(pid, jobid.milliseconds(job_id) / 1000):
+        processes.wait_for_exit(members[0], pause)
+        pause = min(pause * 2, _LONGEST_INTERVAL)
+    return job.reap()

@@ -1,4 +1,12 @@
-"""The steps that single jobs and lists share: entering the queue, starting a job, and ending it."""
+"""The steps that single jobs and lists share: entering the queue, starting a job, and ending it.
+
+Entering happens under the queue's lock: the environment is stored, then the record is made, then
+the order is saved, and last the caller makes the locked file that has the new id. A crash on the
+way leaves at most a job that is lost, or an entry that counts for nothing as its file is unlocked.
+
+Ending goes the other way: first the end is added to the record, then the log gets its status line
+and is put away, and only then is the log unlocked. So whoever sees the lock free can read the end.
+"""
 
 import errno
 import fcntl
@@ -73,9 +81,7 @@ class Submission(Record):
         order = Schedule(queue)
         order.discover()
         if self.settings.get("if-ok") == PREVIOUS:
-            has_record = queue.has_state(order.last)
-            self.held = -1 if has_record else queue.open(order.last) or -1
-            self.settings["if-ok"] = order.last if has_record or self.held >= 0 else ""
+            self._depend_on(order.last)
         running = [name for name in order.slots if name]
         _close_inherited_logs(queue, [entry.name for entry in order.entries] + running)
         self.settings["environment"] = environments.store(queue)
@@ -88,6 +94,15 @@ class Submission(Record):
             raise
         return order
 
+    def _depend_on(self, job_id: str) -> None:
+        """Make it the job that --if-ok needs. If it has left no record and no log, none is."""
+        if self.queue.has_state(job_id):
+            self.settings["if-ok"] = job_id
+        elif (log := self.queue.open(job_id)) is not None:
+            self.settings["if-ok"], self.held = job_id, log
+        else:
+            self.settings["if-ok"] = ""
+
     def failure(self, error: Exception) -> exits.Failure:
         """What to report of an error in queueing it."""
         if isinstance(error, OSError):
@@ -97,12 +112,18 @@ class Submission(Record):
 
     def obstacle(self, order: Schedule) -> Obstacle | None:
         """What its first job waits for: an outcome that its condition needs, or else its turn."""
-        needed = jobid.split(self.settings.get("if-ok", ""))[0]
+        if awaited := self._awaited_outcome(order):
+            return Obstacle([awaited], lock=awaited)
+        return order.obstacle(self.entry)
+
+    def _awaited_outcome(self, order: Schedule) -> str | None:
+        """The unfinished job or list that must end before its condition can be judged."""
         if "if-all-ok" in self.settings:
-            needed = max((name for name in order.unfinished() if name < self.name), default="")
-        elif not self.queue.is_locked(needed):
-            needed = ""
-        return Obstacle([needed], lock=needed) if needed else order.obstacle(self.entry)
+            return max((name for name in order.unfinished() if name < self.name), default=None)
+        if not (needed := self.settings.get("if-ok")):
+            return None
+        name = jobid.record_of(needed)
+        return name if self.queue.is_locked(name) else None
 
     def check_condition(self) -> None:
         """Raise if --if-ok or --if-all-ok skips its first job."""
@@ -171,7 +192,9 @@ def _was_mended_before(job: Job, name: str) -> bool:
     """Whether the failure was forgotten, or queued again no later than the job `name`."""
     if job.is_forgotten:
         return True
-    return bool(job.rerun) and jobid.split(job.rerun)[0] <= name
+    if not job.rerun:
+        return False
+    return jobid.record_of(job.rerun) <= name
 
 
 def begin_log(job_id: str, log: int, slot: int) -> dict[str, str]:
@@ -182,7 +205,7 @@ def begin_log(job_id: str, log: int, slot: int) -> dict[str, str]:
 
 def end_event(job_id: str, log: int, returncode: int) -> tuple[str, str]:
     """The log must stay locked until this is in the record, or the job would seem lost."""
-    return records.event("end", jobid.split(job_id)[1], returncode, os.fstat(log).st_size)
+    return records.event("end", jobid.number_of(job_id), returncode, os.fstat(log).st_size)
 
 
 def detach(work: "Callable[[int], int]") -> str:
