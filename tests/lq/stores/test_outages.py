@@ -145,6 +145,8 @@ def test_after_an_outage_the_holder_comes_before_a_waiter(lq, number):
     holder = lease(lq)
     lq.ok("POST", "/q.running/touch?lease=1s", b"x")
     idle = waiter(lq, "/q/work?lease=1h&wait=1s")
+    # On Redis, the server next asks when the lease ends. That is answered before this is.
+    lq.ok("GET", "/")
     lq.process.send_signal(number)
     time.sleep(1.5)  # The outage.
     if number == signal.SIGKILL:
