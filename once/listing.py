@@ -15,10 +15,13 @@ from runutils.common.streams import output
 from runutils.common.system.locks import listed_flocks
 from runutils.once.slot import JOB_SUFFIX, find_directories
 
+# A slot's lock file or its holder file. The latter remains if the former is deleted.
 _SLOT_FILE = re.compile(r"([0-9a-f]{64}(?:\.[0-9]+)?)(?:\.holder)?")
 
 
 class Held(NamedTuple):
+    """A slot that is held, with the fields of --json. What is unknown is None."""
+
     label: str | None
     command: list[str] | None
     pid: int | None
@@ -27,44 +30,58 @@ class Held(NamedTuple):
     slot: int
 
 
-def _job_of(lock: str, holder: holders.Holder) -> list[str]:
-    """The holder's label and command; empty if it left none that we may read."""
+class Job(NamedTuple):
+    label: str | None = None
+    command: list[str] | None = None
+
+
+def _job_of(lock: str, holder: holders.Holder) -> Job:
+    """What the holder wrote in KEY.command, if we may read that and no earlier holder left it."""
     try:
         with holders.open_to_read(lock + JOB_SUFFIX) as file:
-            pid, *job = os.fsdecode(file.read() or b"").split("\0")
+            *fields, _unfinished = os.fsdecode(file.read() or b"").split("\0")
     except OSError:
-        return []
-    return job[:-1] if pid == holder.text.strip() else []
+        return Job()
+    if len(fields) < 2:
+        return Job()
+    pid, label, *command = fields
+    return Job(label or None, command or None) if pid == holder.text.strip() else Job()
 
 
 def _held_in(directory: str) -> Iterator[Held]:
     flocks = listed_flocks()
     files = (entry.name for entry in os.scandir(directory) if entry.is_file(follow_symlinks=False))
     for name in sorted({match[1] for match in map(_SLOT_FILE.fullmatch, files) if match}):
+        lock = f"{directory}/{name}"
         try:
-            holder = holders.find(lock := f"{directory}/{name}", flocks)
+            holder = holders.find(lock, flocks)
         except PermissionError:
             continue  # Another user's, and not in the kernel's list.
         if holder:
-            label, *command = _job_of(lock, holder) or [""]
+            job = _job_of(lock, holder)
             age = None if holder.since is None else round(max(time.time() - holder.since, 0), 3)
             key, _, slot = name.partition(".")
-            yield Held(label or None, command or None, holder.pid or None, age, key, int(slot or 0))
+            yield Held(job.label, job.command, holder.pid, age, key, int(slot or 0))
+
+
+def _all_held(chosen: str) -> list[Held]:
+    """The slots that are held, oldest first. `chosen` is from --dir, and is not created."""
+    if chosen and not os.path.lexists(directories.typed_path(chosen)):
+        return []
+    # A login shell's run holds its slot in two directories, and must be listed once.
+    found = {
+        (held.key, held.slot, held.pid): held
+        for directory in find_directories(chosen)
+        for held in _held_in(directory.path)
+    }
+    return sorted(found.values(), key=lambda held: held.seconds or 0, reverse=True)
 
 
 def show(arguments: Arguments) -> int:
     if arguments.operands:
         raise exits.Failure(f"--list takes no command: '{arguments.operands[0]}'")
-    chosen, label = arguments.text("--dir"), arguments.text("--label")
-    is_missing = chosen and not os.path.lexists(directories.typed_path(chosen))
-    # A login shell's run holds its slot in two directories.
-    found = {
-        (held.key, held.slot, held.pid): held
-        for directory in ([] if is_missing else find_directories(chosen))
-        for held in _held_in(directory.path)
-    }
-    locks = sorted(found.values(), key=lambda held: -(held.seconds or 0))
-    if label:
+    locks = _all_held(arguments.text("--dir"))
+    if label := arguments.text("--label"):
         locks = [held._replace(label=label) for held in locks if held.key == keys.of_label(label)]
     if arguments.has("--json"):
         output.write(1, json.dumps([held._asdict() for held in locks]).encode() + b"\n")

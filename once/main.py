@@ -36,12 +36,13 @@ class Settings:
 
 
 def turn_away(settings: Settings, slots: list[Slot]) -> int:
+    """Skip, refuse or time out, and name the oldest holder if we know it. Returns the status."""
     found = filter(None, (holders.find(slot.busy.path) for slot in slots))
-    recorded = [(holder.since, holder.pid) for holder in found if holder.since is not None]
-    if not recorded:
+    pid_since = {holder.since: holder.pid for holder in found if holder.since is not None}
+    if not pid_since:
         return settings.gate.turn_away("lock held elsewhere")
-    since, pid = min(recorded)
-    age = max(time.time() - since, 0)
+    since = min(pid_since)
+    pid, age = pid_since[since], max(time.time() - since, 0)
     reason = f"lock held elsewhere by pid {pid}" if pid else "lock held elsewhere"
     gates.fail_if_stuck(reason, age, settings.stuck)
     return settings.gate.turn_away(f"{reason} for {durations.show(age)}")
@@ -64,7 +65,9 @@ def once(arguments: Arguments) -> int:
             return settings.gate.refuse(f"lock held elsewhere, {cause}")
         messages.log(f"waiting for {slots[0].files[-1].path}")
         slot = waiting.wait_for_slot(slots, settings.gate)
-    return slot.run(settings.command, settings.gate.label) if slot else turn_away(settings, slots)
+    if slot is None:
+        return turn_away(settings, slots)
+    return slot.run(settings.command, settings.gate.label)
 
 
 TOOL = Tool("once", OPTIONS, once, wraps=True, fuses=True)

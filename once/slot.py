@@ -1,4 +1,20 @@
-"""A slot: the right to run, held as a lock file in each state directory."""
+"""A slot of once's lock, and how it is taken and freed.
+
+A slot is a file in each state directory: one as a rule, and two for a login shell. To take it, once
+does this for each file in turn:
+
+1. It takes the flock on the file.
+2. It checks that the file is still at its path, as the lock on a deleted file excludes nobody.
+3. On Linux it locks a byte of the directory that stands for the file, and checks that nobody else
+   has that byte. Whoever has it still runs under a deleted file of the same name.
+
+If a step fails, once frees all that it took, so nobody waits while holding a file. With the whole
+slot taken, it writes KEY.command and then KEY.holder, for --list, and starts the command. The guard
+and the command inherit the flocks.
+
+A crash frees every lock with its last process. The files that it leaves count for nothing while
+they are unlocked, and the next holder replaces them. The lock file itself is never removed.
+"""
 
 import fcntl
 import os
@@ -16,22 +32,23 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-# Beside the holder's record, which other users may read, this private file names the job.
+# Other users may read the holder file, so the label and the command are in this private one.
 JOB_SUFFIX = ".command"
 
 
 class Directory:
     """A state directory, in which each holder also locks one byte that stands for its slot.
 
-    That lock keeps others out if the slot's file is deleted, and waiters if the directory is.
-    It is not taken where it would stall a ratelimit or an nq, which flock their directory.
+    That lock keeps everyone out if the slot's file is deleted. If the whole directory is deleted,
+    it still keeps out those who had it open. It is taken only on Linux: elsewhere it would stall
+    a ratelimit or an nq, which flock their directory.
     """
 
     def __init__(self, make: "Callable[[], str]") -> None:
         self.path = directories.despite_removal(make)
         self._make = make
         self.descriptor = -1
-        # That one, and those of directories that were removed while we waited.
+        # `descriptor`, and those of earlier directories that were removed while we waited.
         self._descriptors: list[int] = []
 
     def renew(self) -> None:
@@ -43,10 +60,12 @@ class Directory:
         self._descriptors.append(self.descriptor)
 
     def is_gone_after_logout(self) -> bool:
+        """Whether it was in /run/user/UID, which has been removed and which we cannot make."""
         parent = os.path.dirname(self.path)
         return directories.is_login_directory(parent) and not os.path.isdir(parent)
 
     def owner_of_byte(self, byte: int) -> int | None:
+        """The pid of another process that has that byte locked, here or in a removed directory."""
         if not kernel.DIRECTORIES_TAKE_BOTH_KINDS:
             return None
         owners = (kernel.owner_of_byte(descriptor, byte) for descriptor in self._descriptors)
@@ -54,7 +73,11 @@ class Directory:
 
 
 def find_directories(chosen: str) -> list[Directory]:
-    """A login shell locks where cron does as well, which also outlasts a logout."""
+    """The directories to lock in, in order. `chosen` is from --dir or its variable.
+
+    A login shell locks first where cron does, so that their runs exclude each other. That lock
+    also outlasts a logout.
+    """
     usual = Directory(lambda: directories.directory("once", chosen))
     if chosen or not directories.is_login_directory(os.path.dirname(usual.path)):
         return [usual]
@@ -68,12 +91,15 @@ def find_directories(chosen: str) -> list[Directory]:
 
 
 class LockFile:
+    """A slot's file in one directory."""
+
     def __init__(self, directory: Directory, name: str) -> None:
         self.directory, self.name = directory, name
         self.path = f"{directory.path}/{name}"
         self.descriptor = -1
         # The pid of a once that still holds a deleted file of this name.
         self.old_holder: int | None = None
+        # The byte of the directory that stands for this file: 60 bits of a hash of its name.
         self._byte = int(keys.of_label(name)[:15], 16)
 
     def open(self) -> int:
@@ -81,6 +107,7 @@ class LockFile:
         return self.descriptor
 
     def try_take(self) -> bool:
+        """Take the file's locks if they are free. If it is replaced meanwhile, try the new one."""
         self.old_holder = None
         while holders.try_lock(self.open()):
             if self.confirm():
@@ -91,7 +118,7 @@ class LockFile:
         return False
 
     def confirm(self) -> bool:
-        """Check that the file which we have locked is still the slot's. If not, unlock it."""
+        """Finish taking a file whose flock we have: steps 2 and 3. If either fails, unlock it."""
         self.old_holder = None
         if locks.is_at(self.descriptor, self.path):
             directories.despite_removal(self.directory.renew)
@@ -103,7 +130,7 @@ class LockFile:
         return False
 
     def lock_in_directory(self, mode: int = fcntl.LOCK_SH) -> None:
-        """A directory takes only shared locks, so `confirm` checks whether another has it too."""
+        """Lock our byte. A directory takes only shared locks, so `confirm` looks for a rival."""
         if kernel.DIRECTORIES_TAKE_BOTH_KINDS:
             kernel.lock_byte(self.directory.descriptor, self._byte, mode)
 
@@ -135,7 +162,7 @@ class LockFile:
 
 
 class Slot:
-    """Its files are taken in order, all or none, so nobody waits while holding one."""
+    """The right to run one command. Its files are taken in order, all or none."""
 
     def __init__(self, places: list[Directory], name: str) -> None:
         self.files = [LockFile(directory, name) for directory in places]
@@ -144,6 +171,7 @@ class Slot:
         self.busy = self.files[0]
 
     def try_take(self, first_is_held: bool = False) -> bool:
+        """Take the slot if it is free. `first_is_held` says that a wait has won the first file."""
         self.held = self.files[:1] if first_is_held else []
         for file in self.files[len(self.held) :]:
             try:
@@ -162,23 +190,24 @@ class Slot:
 
     def run(self, command: Command, label: str) -> int:
         """Record that we hold the slot, run the command under it, and free it."""
-        records: dict[LockFile, holders.Record] = {}
-        kept: list[int] = []
+        holder_files: dict[LockFile, holders.HolderFile] = {}
+        for_guard: list[int] = []
 
         def pass_to_command() -> None:
-            for file in records:
+            # The command gets a descriptor numbered 10 or higher, out of a script's way.
+            for file in holder_files:
                 descriptors.pass_on(file.descriptor)
 
         def share_with_guard() -> None:
             # The guard has inherited our flocks, but not our POSIX locks.
-            for file, record in records.items():
+            for file, holder_file in holder_files.items():
                 file.lock_in_directory()
-                record.lock(holders.GUARD)
+                holder_file.lock(holders.GUARD)
 
         def release() -> None:
-            for file, record in reversed(records.items()):
+            for file, holder_file in reversed(holder_files.items()):
                 directories.discard(file.path + JOB_SUFFIX)
-                record.remove()
+                holder_file.remove()
                 directories.set_in_use(file.descriptor, False)
                 file.unlock()
 
@@ -187,17 +216,18 @@ class Slot:
             for file in self.held:
                 directories.set_in_use(file.descriptor, True)
                 _write_job(file.path + JOB_SUFFIX, [label, *command.words])
-                records[file] = holders.Record(file.path, f"{os.getpid()}\n")
-                kept += file.descriptor, file.directory.descriptor, records[file].descriptor
+                holder_files[file] = holders.HolderFile(file.path, f"{os.getpid()}\n")
+                for_guard += file.descriptor, file.directory.descriptor
+                for_guard.append(holder_files[file].descriptor)
             messages.log(f"acquired {self.files[-1].path}")
-            child = GuardedChild(command, kept, pass_to_command, share_with_guard, release)
+            child = GuardedChild(command, for_guard, pass_to_command, share_with_guard, release)
             return child.finish().exit
         finally:
             release()
 
 
 def _write_job(path: str, job: list[str]) -> None:
-    """`job` is the label, which may be empty, and then the command. No fault here stops it."""
+    """Write KEY.command for --list, if we can. `job` is the label, or "", and then the command."""
     if any("://" in word or word.startswith(suite.SECRET_SETTINGS) for word in job):
         from runutils.common.cli.secrets import masked_words
 

@@ -1,4 +1,10 @@
-"""What sqlock needs from a lock server, and the part of it that the SQL servers share."""
+"""What sqlock needs from a lock server, and the part of it that the SQL servers share.
+
+The keeper calls a back end in this order: `acquire`, `claim`, then `is_held` for as long as the
+command runs, and `release`. With --interval it also calls `start_run` before the command, and
+`record_run` after a success, or with --count-failed before the command. Both are called under the
+lock, so no two hosts can find the interval over at once.
+"""
 
 import os
 from typing import NamedTuple, Protocol
@@ -13,12 +19,13 @@ TABLE = "sqlock_runs"
 SLOW_HEARTBEAT, FAST_HEARTBEAT = 1.0, 0.2
 
 
-class Holder(NamedTuple):
-    """Who holds a lock, as far as the server knows. Times are in epoch seconds."""
+class HoldingSession(NamedTuple):
+    """The session that has a lock, as far as the server knows. Times are in epoch seconds."""
 
-    host: str = ""
+    host: str | None = None
     # The holder, as a refusal names it.
-    name: str = ""
+    name: str | None = None
+    # When it took the lock, and the time of our question, both by the server's clock.
     since: float | None = None
     now: float = 0
 
@@ -42,7 +49,7 @@ class Backend(Protocol):
     def is_claimed_by(self, pid: int) -> bool:
         """Whether the lock is held for this local process."""
 
-    def holder(self) -> Holder | None:
+    def holder(self) -> HoldingSession | None:
         """Who has the lock, found without taking it; None if it is free."""
 
     def is_held(self) -> bool:
@@ -61,7 +68,10 @@ class Backend(Protocol):
         """Make the noted time that much earlier."""
 
     def record_run(self, is_early: bool) -> None:
-        """Make the noted time the last run's. Early, it must count even if this host then dies."""
+        """Make the noted time the last run's.
+
+        `is_early` means before the command. The run must then count even if this host dies.
+        """
 
     def release(self) -> None:
         """Free the lock, and end the session."""
@@ -75,6 +85,8 @@ class Database(Backend):
     TABLE_COUNT: str
     key: str
     client: Client
+    # The time that `start_run` noted, in epoch microseconds.
+    started: int
 
     def claim_key(self, pid: int) -> str:
         """The key of a second lock, which names our key and one process of one host.
@@ -90,7 +102,10 @@ class Database(Backend):
 
     def last_run(self) -> float | None:
         row = f"(SELECT started_us FROM {TABLE} WHERE name = '{self.key}')"
-        return int(last) / 1e6 if self.has_table() and (last := self.client.select(row)) else None
+        if not self.has_table():
+            return None
+        microseconds = self.client.select(row)
+        return int(microseconds) / 1e6 if microseconds else None
 
     def start_run(self) -> float | None:
         self.started = int(self.client.select(self.NOW))

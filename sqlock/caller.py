@@ -1,4 +1,7 @@
-"""The process that the user started: it forks the keeper, and runs the command under its lock."""
+"""The process that the user started: it forks the keeper, and runs the command under its lock.
+
+keeper.py describes the messages between the two.
+"""
 
 import os
 from contextlib import suppress
@@ -31,6 +34,7 @@ class Caller:
         self._keeper = loop.Task(lambda: self._wait_status.append(os.waitpid(pid, 0)[1]))
 
     def _become_keeper(self, from_caller: int, to_caller: int) -> int:
+        """In the fork: leave the caller's session, signals and descriptors, and keep the lock."""
         os.close(self._to_keeper)
         os.close(self._from_keeper)
         os.setsid()
@@ -50,13 +54,17 @@ class Caller:
 
     def run(self) -> int:
         try:
-            granted: list[bytes] = []
-            loop.call(lambda: granted.append(os.read(self._from_keeper, 1)))
-            return self._run_command() if granted[0] else self._keeper_status()
+            return self._run_command() if self._wait_for_lock() else self._keeper_status()
         finally:
             self._send("release")
             os.close(self._to_keeper)
             loop.wait(lambda: self._keeper.done)
+
+    def _wait_for_lock(self) -> bool:
+        """Whether the keeper has taken the lock. If it cannot, it exits, and we read nothing."""
+        received = bytearray()
+        loop.call(lambda: received.extend(os.read(self._from_keeper, 1)))
+        return bool(received)
 
     def _run_command(self) -> int:
         """Run the command until it ends or the keeper does, and tell the keeper how it went."""

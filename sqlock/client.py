@@ -1,4 +1,9 @@
-"""Running SQL through a database's command-line client, over a pair of pipes."""
+"""Running SQL through a database's command-line client, over a pair of pipes.
+
+One client process is one session. Each request ends in a statement that prints a random tag and the
+answer, so we read lines until the tag comes. A client exits at its first error, which ends the
+session, and what it printed last becomes our message.
+"""
 
 import os
 import subprocess
@@ -41,7 +46,7 @@ def close_all() -> None:
 class Client:
     def __init__(self, words: list[str], variables: dict[str, str], pass_fds: Sequence[int] = ()):
         self._name = os.path.basename(words[0])
-        # An option file can make a client echo or print anything, but not this.
+        # Marks an answer. An option file can make a client print anything, but not this.
         self.tag = f"{os.urandom(8).hex()}="
         # What the client printed before its last answer.
         self.preamble: list[str] = []

@@ -1,4 +1,10 @@
-"""A lock file in a directory that the hosts share."""
+"""A lock file in a directory that the hosts share.
+
+The lock is a flock on KEY, and KEY.holder names the host and the process. For --interval, the
+holder creates KEY.started, whose mtime is the run's start, and renames it to KEY.succeeded when the
+run counts. A crash in between leaves KEY.started, which the next run replaces. In a sticky
+directory nobody can replace another user's file, so those names then get the user's id.
+"""
 
 import fcntl
 import os
@@ -11,7 +17,7 @@ from pathlib import Path
 from runutils.common.state import directories, holders, locks, replacement
 from runutils.common.system import proc
 from runutils.common.system.locks import PIDS_ARE_HOST_WIDE
-from runutils.sqlock.backend import FAST_HEARTBEAT, Backend, Holder
+from runutils.sqlock.backend import FAST_HEARTBEAT, Backend, HoldingSession
 
 
 class Directory(Backend):
@@ -22,7 +28,8 @@ class Directory(Backend):
         self._started = self._path.with_suffix(".started")
         self._succeeded = self._path.with_suffix(".succeeded")
         self._lock = -1
-        self._record: holders.Record | None = None
+        self._holder_file: holders.HolderFile | None = None
+        # Waits for the flock in the kernel, across several calls of `acquire`.
         self._waiter: threading.Thread | None = None
 
     def acquire(self, wait: bool) -> bool:
@@ -30,7 +37,7 @@ class Directory(Backend):
             self._directory = os.stat(directories.make_directory(str(self._path.parent), 0o777))
             self._lock = self._open(self._path)
         if self._waiter:
-            self._waiter.join(int(wait))
+            self._waiter.join(1 if wait else 0)
             if self._waiter.is_alive():
                 return False
         while holders.try_lock(self._lock):
@@ -77,18 +84,22 @@ class Directory(Backend):
             os.close(made)
 
     def claim(self, pid: int) -> None:
-        self._record = holders.Record(str(self._path), f"{os.uname().nodename} (pid {pid})")
-        self._share(self._record.descriptor)
+        self._holder_file = holders.HolderFile(
+            str(self._path), f"{os.uname().nodename} (pid {pid})"
+        )
+        self._share(self._holder_file.descriptor)
 
     def is_claimed_by(self, pid: int) -> bool:
         holder = holders.find(str(self._path))
         return bool(holder and _claimant(holder) == pid)
 
-    def holder(self) -> Holder | None:
+    def holder(self) -> HoldingSession | None:
         if not (holder := holders.find(str(self._path))):
             return None
         here, name = os.uname().nodename, holder.text
-        host = name.rpartition(" (pid ")[0] or (here if holder.pid else "")
+        host = name.rpartition(" (pid ")[0]
+        if not host and holder.pid:  # It is no sqlock, but a process that we can see.
+            host = here
         if host == here:
             pid = _claimant(holder) or holder.pid
             name = f"{host} (pid {pid})" if pid else host
@@ -97,7 +108,7 @@ class Directory(Backend):
             with suppress(OSError):
                 os.utime(self._lock)
                 now = os.fstat(self._lock).st_mtime
-        return Holder(host, name, holder.since, now)
+        return HoldingSession(host or None, name or None, holder.since, now)
 
     def is_held(self) -> bool:
         return locks.is_at(self._lock, str(self._path))
@@ -110,7 +121,7 @@ class Directory(Backend):
         return self._start_nearest(time.time())
 
     def _start_nearest(self, now: float) -> float | None:
-        """Of the last runs of all users, who in a sticky directory have a file each."""
+        """The counted start that is nearest to now, among the files of all users."""
         others = self._path.parent.glob(f"{self._path.name}.*.succeeded")
         starts = []
         for path in {self._succeeded, _per_user(self._succeeded), *others}:
@@ -146,22 +157,25 @@ class Directory(Backend):
                 replacement.sync_directory(str(self._path.parent))
 
     def release(self) -> None:
-        if self._record:
-            self._record.remove()
+        if self._holder_file:
+            self._holder_file.remove()
         locks.release(self._lock)
 
 
-def _claimant(holder: holders.Holder) -> int:
-    """The sqlock that the record names, if it is the parent of the keeper, whom the kernel names.
+def _claimant(holder: holders.Holder) -> int | None:
+    """The pid of the sqlock on this host for which the lock is held, if there is one.
 
-    Else 0: that pid may be another namespace's, or dead, and the keeper adopted by init.
-    Where there are no namespaces the kernel names nobody, and the record's word is taken.
+    The holder file gives a pid, but that may be another namespace's, or dead. Linux names the
+    keeper that has the file locked, so we believe the pid only if it is that keeper's parent.
+    Other systems name nobody, but have no namespaces either, so there we believe the file.
     """
     if PIDS_ARE_HOST_WIDE:
         pid = holder.text.removeprefix(f"{os.uname().nodename} (pid ").removesuffix(")")
-        return int(pid) if pid.isdecimal() else 0
+        return int(pid) if pid.isdecimal() else None
+    if holder.pid is None:
+        return None
     parent = proc.parent_of(holder.pid)
-    return parent if holder.text.endswith(f" {parent})") else 0
+    return parent if holder.text.endswith(f" {parent})") else None
 
 
 def _per_user(path: Path) -> Path:

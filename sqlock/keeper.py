@@ -1,9 +1,19 @@
 """The keeper takes the lock, keeps it while the command runs, and ends the command if it is lost.
 
 It is a process in a session of its own, so it goes on if sqlock is suspended or KILLed. It sends
-sqlock one byte when it has the lock, and otherwise only its exit status. It is sent `started PID`,
-`ended STATUS` and `release`, which cuts --hold short. A bare end of file means that sqlock was
-KILLed, and that its guard has gone too.
+sqlock one byte when it has the lock, and otherwise only its exit status. It receives these lines:
+
+    started PID     from the command's own process, just before exec
+    ended STATUS    from sqlock, when the command is over
+    release         from sqlock, to cut --hold short
+
+An end of file without `ended` means that sqlock was KILLed, and that its guard has gone too. The
+keeper then watches the command itself. If the keeper is KILLed, the lock goes with its session, and
+the dead man's switch kills the command.
+
+The server ends a session that is silent for a whole lease. So the keeper sends heartbeats, and
+gives up half a lease after it sent the last one that was answered. The grace is a third of a lease
+at most, so the command is dead before the server lets another host in.
 """
 
 import os
@@ -21,7 +31,7 @@ from runutils.common.process.launch import DeadMansSwitch
 from runutils.common.state import gates
 from runutils.common.system import proc, processes, signals
 from runutils.sqlock import client
-from runutils.sqlock.backend import FAST_HEARTBEAT, SLOW_HEARTBEAT, Holder
+from runutils.sqlock.backend import FAST_HEARTBEAT, SLOW_HEARTBEAT, HoldingSession
 from runutils.sqlock.settings import Settings
 
 Answer = TypeVar("Answer")
@@ -61,6 +71,7 @@ class Requests:
         work: Callable[[], Answer],
         is_cancelled: Callable[[], bool] = lambda: False,
     ) -> Answer:
+        """Return or raise what `work` does, unless NoAnswer or Cancelled comes first."""
         answers: list[Answer] = []
         errors: list[BaseException] = []
 
@@ -88,13 +99,16 @@ class Keeper:
         self.requests = Requests()
         self.caller = os.getppid()
         # The command's pid and status, once they are known.
-        self.pid = 0
+        self.pid: int | None = None
         self.status: int | None = None
-        self.is_cancelled = self.command_is_over = self.must_release = False
-        # When we sent the last heartbeat that was answered. The server's idle timer is younger.
+        self.command_is_over = False
+        # Whether sqlock has sent `release`, and whether it has closed its pipe.
+        self.must_release = self.is_cancelled = False
+        # When we sent the last heartbeat that was answered. The server's lease began after that.
         self.confirmed_at = 0.0
 
     def run(self, from_caller: int, to_caller: int) -> int:
+        """Do the keeper's whole work, and return its exit status."""
         loop.Task(self._listen, from_caller)
         try:
             status = self._take_lock()
@@ -105,6 +119,7 @@ class Keeper:
             client.close_all()
 
     def _listen(self, from_caller: int) -> None:
+        """Note what sqlock sends, until the command is over. It runs on a thread of its own."""
         command = None
         with open(from_caller) as lines:
             for word, *numbers in map(str.split, lines):
@@ -137,7 +152,10 @@ class Keeper:
             raise Cancelled
 
     def _take_lock(self) -> int | None:
-        """Returns None once the command may start, or else the status to exit with."""
+        """Returns None once the command may start, or else the status to exit with.
+
+        While the last run is too recent we wait without the lock, and then start over.
+        """
         gate, interval = self.gate, self.settings.interval
         while True:
             self.backend = backend = self._request(self.settings.connect, bool(interval))
@@ -146,25 +164,33 @@ class Keeper:
                     cause = "an ancestor of this process: waiting would deadlock"
                     return gate.refuse(f"{BUSY} {cause}")
                 if not self._wait_for_lock():
-                    return self._turn_away(self._request(backend.holder) or Holder())
+                    return self._turn_away(self._request(backend.holder) or HoldingSession())
             self._request(backend.claim, self.caller)
             age = self._start_run() if interval else None
             # A start from the future counts too, unless it is so far off that it must be wrong.
             if age is None or abs(age) >= interval:
-                if interval and self.settings.counts_failed:
-                    self._request(backend.record_run, True)
-                self.confirmed_at = time.monotonic()
-                if not self._request(backend.is_held):
-                    failure = Failure("it was granted and lost at once; is a proxy in between?")
-                    raise self.settings.cannot("take the lock", failure)
+                self._prepare_to_start()
                 return None
             self._request(backend.release)
             last_start = time.monotonic() - age
-            if gate.time_left() != 0:
-                messages.log(f"waiting: {self._describe_run(age)}")
-                self._pause(loop.sooner(gate.time_left(), interval - age))
+            self._wait_for_interval(age)
             if gate.time_left() == 0:
                 return gate.turn_away(f"{BUSY} {self._describe_run(time.monotonic() - last_start)}")
+
+    def _prepare_to_start(self) -> None:
+        """Count the run now if --count-failed says so, and send the first heartbeat."""
+        if self.settings.interval and self.settings.counts_failed:
+            self._request(partial(self.backend.record_run, is_early=True))
+        self.confirmed_at = time.monotonic()
+        if not self._request(self.backend.is_held):
+            failure = Failure("it was granted and lost at once; is a proxy in between?")
+            raise self.settings.cannot("take the lock", failure)
+
+    def _wait_for_interval(self, age: float) -> None:
+        """Sleep until the last run, now `age` old, is an interval old, or our time runs out."""
+        if self.gate.time_left() != 0:
+            messages.log(f"waiting: {self._describe_run(age)}")
+            self._pause(loop.sooner(self.gate.time_left(), self.settings.interval - age))
 
     def _start_run(self) -> float | None:
         """Note our start, and return the age of the last one, if there was any.
@@ -186,7 +212,7 @@ class Keeper:
             self._request(self.backend.backdate_run, gates.overslept(age, interval))
         return age
 
-    def _turn_away(self, holder: Holder) -> int:
+    def _turn_away(self, holder: HoldingSession) -> int:
         reason = f"{BUSY} {holder.name or 'another session'}"
         gates.fail_if_stuck(reason, holder.age or 0, self.settings.stuck)
         return self.gate.turn_away(reason)
@@ -197,11 +223,14 @@ class Keeper:
         return f"{run} that started {durations.show(age)} ago; the next may start in {left}"
 
     def _would_deadlock(self) -> bool:
-        # A wait with a timeout ends by itself, with the status that scripts expect of it.
-        ancestors = list(proc.ancestors(self.caller)) if self.gate.time_left() is None else []
+        """Whether we would wait for ever, as the lock is held for an ancestor of ours."""
+        if self.gate.time_left() is not None:
+            return False  # Such a wait ends by itself, with the status that scripts expect of it.
+        ancestors = list(proc.ancestors(self.caller))
         return any(self._request(self.backend.is_claimed_by, pid) for pid in ancestors)
 
     def _wait_for_lock(self) -> bool:
+        """Try for the lock until we have it, or the gate's time runs out."""
         if self.gate.waits:
             messages.log("waiting for the lock")
         while (left := self.gate.time_left()) != 0:
@@ -213,37 +242,47 @@ class Keeper:
         return False
 
     def _keep_lock(self, to_caller: int) -> int:
-        settings = self.settings
-        messages.log(f"acquired {settings.key}")
-        hold_until = time.monotonic() + settings.hold
+        """Let sqlock start the command, and hold the lock until that and --hold are over."""
+        messages.log(f"acquired {self.settings.key}")
+        hold_until = time.monotonic() + self.settings.hold
         self.hangup = loop.Task(self.backend.wait_for_hangup)
         with suppress(BrokenPipeError):
             os.write(to_caller, b"!")
+        self._hold_during_command()
+        self.switch.disarm()
+        self._record_and_release(hold_until)
+        return 0
+
+    def _hold_during_command(self) -> None:
+        """Return when the command is over. If we lose the lock first, end the command and raise."""
+        settings = self.settings
         try:
             self._send_heartbeats(until=lambda: self.command_is_over)
-            self._send_heartbeat()
+            self._send_heartbeat()  # This one shows that the lock lasted to the very end.
         except (Failure, OSError) as error:
             is_silent = isinstance(error, NoAnswer)
             self._end_command(settings.grace_if_silent if is_silent else settings.grace_if_gone)
             stack.report("lock-lost")
             raise Failure(f"lost the lock: {exits.explain(error)}") from None
-        self.switch.disarm()
-        records = settings.interval and self.status == 0 and not settings.counts_failed
+
+    def _record_and_release(self, hold_until: float) -> None:
+        """Count a success for --interval, wait out --hold, and free the lock."""
+        settings = self.settings
+        must_record = settings.interval and self.status == 0 and not settings.counts_failed
         try:
-            if records:
-                self._call_within_lease(partial(self.backend.record_run, False))
+            if must_record:
+                self._call_within_lease(partial(self.backend.record_run, is_early=False))
             self._send_heartbeats(until=lambda: self.must_release, deadline=hold_until)
             self._call_within_lease(self.backend.release)
             messages.log("released the lock")
         except (Failure, OSError) as error:
-            # The command ran under the lock from start to end, so only a lost record matters.
-            if records:
+            # The command ran under the lock from start to end, so only a missing record matters.
+            if must_record:
                 raise Failure(f"the run may not be recorded: {exits.explain(error)}") from None
             messages.log(f"lost the lock after the command had ended: {exits.explain(error)}")
-        return 0
 
     def _call_within_lease(self, work: Callable[[], Answer]) -> Answer:
-        """Allows half the lease, which leaves a third for the grace and a sixth to spare."""
+        """Call the back end, and raise NoAnswer half a lease after the last good heartbeat."""
         deadline = self.confirmed_at + self.settings.lease / 2
         return self.requests.call_within(max(deadline - time.monotonic(), 0), work)
 
@@ -254,6 +293,10 @@ class Keeper:
         self.confirmed_at = sent_at
 
     def _send_heartbeats(self, until: Callable[[], bool], deadline: float | None = None) -> None:
+        """Send heartbeats until that condition holds, or that monotonic time comes.
+
+        While `hangup` watches the session they can be slow, as its end wakes us for one at once.
+        """
         while True:
             if self.hangup.done:
                 wakes, period = until, FAST_HEARTBEAT

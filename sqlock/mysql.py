@@ -1,4 +1,16 @@
-"""GET_LOCK on MariaDB and MySQL, through a client for which the URL beats its option files."""
+"""GET_LOCK on MariaDB and MySQL, through the command-line client.
+
+The lock is named KEY, and belongs to the session. The lease is the session's `wait_timeout`. Having
+got the lock, the holder takes further ones that describe it, as the server keeps no age of a lock
+and we may have no table to write in:
+
+    the claim key           says for which process of which host the lock is held
+    sqlock.CONNECTION.BIT   one for each set bit of the time of taking, in epoch milliseconds
+    sqlock.CONNECTION.44    taken last, to say that all those bits are there
+
+They all go with the session, so a crash leaves nothing. A lock excludes only the sessions of one
+server, so each attempt and each heartbeat also checks that this server is the only primary.
+"""
 
 import math
 import os
@@ -8,15 +20,14 @@ from functools import cache
 
 from runutils.common.cli import exits
 from runutils.sqlock import client, url
-from runutils.sqlock.backend import TABLE, Database, Holder
+from runutils.sqlock.backend import TABLE, Database, HoldingSession
 
 _STATEMENT_LIMITS = ("max_statement_time", "max_execution_time")
 _GROUP, _SINGLE_PRIMARY = "group_replication_group_name", "group_replication_single_primary_mode"
 # These say whether the server is the only one that grants locks. No server has them all.
 _ROLE = ("wsrep_on", "read_only", "innodb_read_only", _GROUP, _SINGLE_PRIMARY)
 _OFF = ("0", "OFF")
-# The server keeps no age of a lock or a session, and we may have no table. So the holder spells the
-# time in further locks, one for each set bit of epoch milliseconds. This bit says all are there.
+# The bit above those of the time, which says that they are complete.
 _COMPLETE = 44
 # These undo what they can of an option file's changes to the client's input and output.
 _BATCH_OPTIONS = (
@@ -69,24 +80,36 @@ class MySql(Database):
         variables = self._show("VARIABLES", *_ROLE, *_STATEMENT_LIMITS)
         _check_role(variables)
         self._role_variables = [name for name in _ROLE if name in variables]
-        limits = "".join(f", {name} = 0" for name in _STATEMENT_LIMITS if name in variables)
-        self._select("1", f"SET SESSION autocommit = 1, wait_timeout = {math.ceil(lease)}{limits};")
-        if with_history and not database:
+        no_limits = "".join(f", {name} = 0" for name in _STATEMENT_LIMITS if name in variables)
+        self._run(f"SET SESSION autocommit = 1, wait_timeout = {math.ceil(lease)}{no_limits};")
+        if with_history:
+            self._create_table(database)
+
+    def _run(self, statements: str) -> list[str]:
+        """Run the statements, and return the lines that they print."""
+        self._select("1", statements)
+        return self.client.preamble
+
+    def _create_table(self, database: str) -> None:
+        if not database:
             raise exits.Failure("--interval needs a database for its table: end the URL in /NAME")
         # Look first: IF NOT EXISTS needs the CREATE privilege even when the table is there.
-        if with_history and not self.has_table():
+        if not self.has_table():
             columns = "name CHAR(64) NOT NULL PRIMARY KEY, started_us BIGINT NOT NULL"
-            self._select("1", f"CREATE TABLE IF NOT EXISTS {TABLE} ({columns});")
+            self._run(f"CREATE TABLE IF NOT EXISTS {TABLE} ({columns});")
 
     def _show(self, what: str, *names: str) -> dict[str, str]:
         """Those of the named variables that this server has."""
         listed = ", ".join(f"'{name}'" for name in names)
-        self._select("1", f"SHOW {what} WHERE Variable_name IN ({listed});")
-        rows = (line.replace("|", " ").split() for line in self.client.preamble)
-        return {row[0]: "".join(row[1:]) for row in rows if row and row[0] in names}
+        lines = self._run(f"SHOW {what} WHERE Variable_name IN ({listed});")
+        rows = filter(None, (line.replace("|", " ").split() for line in lines))
+        return {name: "".join(value) for name, *value in rows if name in names}
 
     def _select_on_primary(self, expression: str) -> str:
-        """Fails unless this is still the only primary, as a switchover keeps our session."""
+        """The expression's value, or Failure if this server is no longer the only primary.
+
+        A switchover keeps our session, so we ask for the role in the same statement.
+        """
         values = "".join(f", COALESCE(@@global.{name}, '')" for name in self._role_variables)
         both = f"CONCAT_WS(',', COALESCE({expression}, ''){values})"
         answer, *role = self._select(both).split(",")
@@ -94,50 +117,63 @@ class MySql(Database):
         return answer
 
     def acquire(self, wait: bool) -> bool:
-        answer = self._select_on_primary(f"GET_LOCK('{self.key}', {int(wait)})")
+        seconds = 1 if wait else 0
+        answer = self._select_on_primary(f"GET_LOCK('{self.key}', {seconds})")
         if answer not in ("0", "1"):
             raise exits.Failure("GET_LOCK failed: the statement was killed, or is not supported")
         return answer == "1"
 
     def claim(self, pid: int) -> None:
         connection, now = self._select(f"CONCAT(CONNECTION_ID(), ',', {self.NOW})").split(",")
-        stamp = int(now) // 1000 | 1 << _COMPLETE
+        milliseconds = int(now) // 1000
+        set_bits = [bit for bit in range(_COMPLETE) if milliseconds & (1 << bit)]
         names = [self.claim_key(pid)]
-        names += [f"sqlock.{connection}.{bit}" for bit in range(_COMPLETE + 1) if stamp >> bit & 1]
+        names += [_lock_of_bit(connection, bit) for bit in [*set_bits, _COMPLETE]]
         self._select(", ".join(f"GET_LOCK('{name}', 0)" for name in names))
 
     def is_claimed_by(self, pid: int) -> bool:
         holder = f"IS_USED_LOCK('{self.key}')"
         return self._select(f"IS_USED_LOCK('{self.claim_key(pid)}') = {holder}") == "1"
 
-    def holder(self) -> Holder | None:
-        holder = f"IS_USED_LOCK('{self.key}')"
-        if not (connection := self._select(holder)).isdecimal():
+    def holder(self) -> HoldingSession | None:
+        connection = self._select(f"IS_USED_LOCK('{self.key}')")
+        if not connection.isdecimal():
             return None
         sessions = f"information_schema.processlist WHERE id = {connection}"
+        # USER@HOST, perhaps with :PORT. It is empty if we may not see that session.
         account = self._select(f"(SELECT CONCAT(user, '@', host) FROM {sessions})")
         name = f"{account} (connection {connection})" if account else f"connection {connection}"
         address = account.rpartition("@")[2]
         host = address.rpartition(":")[0] or address
-        tests = [f"IS_USED_LOCK('sqlock.{connection}.{bit}')" for bit in range(_COMPLETE, -1, -1)]
-        # The lock itself comes last, in case the holder left while we read.
-        bits = self._select(", ".join(f"{test} <=> {connection}" for test in [*tests, holder]))
-        since = int(bits[1:-1], 2) / 1e3 if bits[0] == bits[-1] == "1" else None
-        return Holder(host, name, since, int(self._select(self.NOW)) / 1e6)
+        since = self._held_since(connection)
+        return HoldingSession(host or None, name, since, int(self._select(self.NOW)) / 1e6)
+
+    def _held_since(self, connection: str) -> float | None:
+        """The time that this connection spelt in `claim`, if it did and still has the lock."""
+        names = [_lock_of_bit(connection, bit) for bit in range(_COMPLETE, -1, -1)]
+        names.append(self.key)  # Last, in case the holder leaves while we read.
+        tests = (f"IS_USED_LOCK('{name}') <=> {connection}" for name in names)
+        complete, *bits, still_held = list(self._select(", ".join(tests)))  # A digit for each.
+        return int("".join(bits), 2) / 1e3 if complete == still_held == "1" else None
 
     def is_held(self) -> bool:
         return self._select_on_primary(f"IS_USED_LOCK('{self.key}') = CONNECTION_ID()") == "1"
 
     def record_run(self, is_early: bool) -> None:
         insert = f"INSERT INTO {TABLE} (name, started_us) VALUES ('{self.key}', {self.started})"
-        self._select("1", f"{insert} ON DUPLICATE KEY UPDATE started_us = {self.started};")
+        self._run(f"{insert} ON DUPLICATE KEY UPDATE started_us = {self.started};")
 
     def release(self) -> None:
         self._select(f"RELEASE_LOCK('{self.key}')")
         self.client.close()
 
 
+def _lock_of_bit(connection: str, bit: int) -> str:
+    return f"sqlock.{connection}.{bit}"
+
+
 def _check_role(variables: dict[str, str]) -> None:
+    """Raise Failure if these variables show that another server could grant the same lock."""
     if variables.get("wsrep_on", "OFF") not in _OFF:
         raise exits.Failure("it is a Galera node, where GET_LOCK excludes no other node")
     for name in "read_only", "innodb_read_only":
@@ -150,10 +186,14 @@ def _check_role(variables: dict[str, str]) -> None:
 
 
 def _start_client(server: url.Url, defaults_file: str) -> tuple[client.Client, bool]:
-    """Also returns whether the client may fall back to plain text against the URL's wish."""
+    """Start the client, such that the URL beats its option files.
+
+    Also returns whether we must check for TLS ourselves, as MariaDB's client may fall back to
+    plain text against the URL's wish.
+    """
     names = ("mariadb", "mysql") if server.scheme == "mariadb" else ("mysql", "mariadb")
     program = client.find(names, "mariadb-client")
-    options, variables = _connection_options(server), {}
+    options = _connection_options(server)
     mode, must_check_tls = _ssl_mode(server), False
     if mode and "MariaDB" in _output_of(program, "--no-defaults", "--version"):
         options += _SSL_MODES[mode]
@@ -163,12 +203,11 @@ def _start_client(server: url.Url, defaults_file: str) -> tuple[client.Client, b
     if not defaults_file and server.password is None:
         return client.Client([program, *options], {}), must_check_tls
     defaults = _read_defaults_file(defaults_file) if defaults_file else _include_usual_files()
+    variables = {}
     # Only a defaults file beats the password of ~/.my.cnf, and only a pipe leaves no trace.
     if server.password is not None:
-        settings = _login_file_settings(program) | {"password": server.password}
-        lines = (f'{name}="{value.translate(_ESCAPES)}"\n' for name, value in settings.items())
-        defaults += os.fsencode(f"\n[client]\n{''.join(lines)}")
-        variables = {"MYSQL_TEST_LOGIN_FILE": f"{os.devnull}/none"}
+        defaults += _client_section(_login_file_settings(program) | {"password": server.password})
+        variables["MYSQL_TEST_LOGIN_FILE"] = f"{os.devnull}/none"
     reader, writer = os.pipe()
     with open(reader, "rb"):
         with open(writer, "wb") as file:
@@ -177,14 +216,26 @@ def _start_client(server: url.Url, defaults_file: str) -> tuple[client.Client, b
         return client.Client(words, variables, [reader]), must_check_tls
 
 
+def _client_section(settings: dict[str, str]) -> bytes:
+    """Those settings, in the syntax of an option file."""
+    lines = (f'{name}="{value.translate(_ESCAPES)}"\n' for name, value in settings.items())
+    return os.fsencode(f"\n[client]\n{''.join(lines)}")
+
+
 def _login_file_settings(program: str) -> dict[str, str]:
-    """MySQL's client reads ~/.mylogin.cnf last, so we hide it and pass on what it says."""
+    """What ~/.mylogin.cnf says.
+
+    MySQL's client reads that file last, so it would beat the URL's password. We therefore hide it
+    from the client, and pass its settings on ourselves.
+    """
     path = os.environ.get("MYSQL_TEST_LOGIN_FILE") or os.path.expanduser("~/.mylogin.cnf")
     if not os.path.exists(path):
         return {}
     printed = _output_of(program, f"--defaults-file={os.devnull}", "--print-defaults")
-    words = f" {printed.partition(chr(10))[2]}".rstrip().split(" --")[1:]
-    return {name: value for name, _, value in (word.partition("=") for word in words) if value}
+    # After a line of heading comes `--NAME=VALUE --NAME=VALUE`, where a value may have blanks.
+    _heading, _, listed = printed.partition("\n")
+    options = f" {listed}".rstrip().split(" --")[1:]
+    return {name: value for name, _, value in (each.partition("=") for each in options) if value}
 
 
 def _output_of(*words: str) -> str:
@@ -192,22 +243,24 @@ def _output_of(*words: str) -> str:
     return os.fsdecode(run.stdout)
 
 
-def _ssl_mode(server: url.Url) -> str:
-    mode = server.parameters.get("ssl-mode", "").upper().replace("-", "_")
-    if "ssl-mode" in server.parameters and mode not in _SSL_MODES:
+def _ssl_mode(server: url.Url) -> str | None:
+    if "ssl-mode" not in server.parameters:
+        return None
+    mode = server.parameters["ssl-mode"].upper().replace("-", "_")
+    if mode not in _SSL_MODES:
         raise url.malformed(f"ssl-mode must be one of {', '.join(_SSL_MODES)}")
     return mode
 
 
 @cache
 def _read_defaults_file(path: str) -> bytes:
-    """Once only: to a second session, `<(...)` would be empty, and so name the default server."""
+    """Read it only once: a second session would find `<(...)` empty, and use the default server."""
     with exits.TryingTo("read --defaults-file", path), open(path, "rb") as file:
         return file.read()
 
 
 def _include_usual_files() -> bytes:
-    """Those that the client would have read by itself."""
+    """An option file that includes those which the client would have read by itself."""
     home = os.environ.get("MARIADB_HOME") or os.environ.get("MYSQL_HOME")
     places = ["/etc", "/etc/mysql", *([home] if home else [])]
     paths = [*(f"{place}/my.cnf" for place in places), os.path.expanduser("~/.my.cnf")]

@@ -1,9 +1,12 @@
-"""An advisory lock on PostgreSQL.
+"""An advisory lock on PostgreSQL, through psql.
 
-It is a transaction's lock, in a transaction kept open: behind PgBouncer in transaction mode, two
-clients can both be granted a session's. CREATE INDEX CONCURRENTLY waits for the end of every
-transaction that it sees with a snapshot, so ours runs no query while the command does, and a waiter
-keeps none open.
+The holder begins a transaction, takes a transaction's lock in it, and keeps it open until the
+release. A session's lock would not do: behind PgBouncer in transaction mode, two clients can both
+be granted one. The lease is `idle_in_transaction_session_timeout`. A success is written in the same
+transaction, so one COMMIT both counts the run and frees the lock. A crash rolls it all back.
+
+CREATE INDEX CONCURRENTLY waits for the end of every transaction that it sees with a snapshot. So
+ours runs no query while the command does, and a waiter keeps no transaction open.
 """
 
 import json
@@ -14,7 +17,7 @@ from urllib.parse import quote
 
 from runutils.common.cli import exits
 from runutils.sqlock import client, url
-from runutils.sqlock.backend import TABLE, Database, Holder
+from runutils.sqlock.backend import TABLE, Database, HoldingSession
 
 _BATCH_OPTIONS = ("-XqAtw", "-v", "ON_ERROR_STOP=1", "-v", "VERBOSITY=terse")
 _APPLICATION = "sqlock on "
@@ -34,40 +37,50 @@ class Postgres(Database):
 
     def __init__(self, key: str, lease: float, server: url.Url, with_history: bool) -> None:
         self.key, self._lease, self._server = key, lease, server
-        self.client = _start_client(server, {})
-        if reason := self._why_not_primary():
-            # Further hosts may come from the URL, PGHOST or a service file; libpq knows them all.
-            self.client.close()
-            self.client = _start_client(server, {"PGTARGETSESSIONATTRS": "read-write"})
-            try:
-                reason = self._why_not_primary()
-            except exits.Failure as failure:
-                reason += f" ({failure})"
-            if reason:
-                raise exits.Failure(reason)
+        self._connect_to_primary()
         if with_history and not self.has_table():
-            create = f"CREATE TABLE {TABLE} (name char(64) PRIMARY KEY, started_us bigint NOT NULL)"
-            harmless = "duplicate_table OR duplicate_object OR unique_violation"
-            self._run(f"DO $$ BEGIN {create}; EXCEPTION WHEN {harmless} THEN NULL; END $$;")
+            self._create_table()
+
+    def _connect_to_primary(self) -> None:
+        """Connect as the URL says. If that server takes no writes, let libpq find one that does."""
+        self.client = _start_client(self._server, {})
+        if (reason := self._why_not_primary()) is None:
+            return
+        # Further hosts may come from the URL, PGHOST or a service file; libpq knows them all.
+        self.client.close()
+        self.client = _start_client(self._server, {"PGTARGETSESSIONATTRS": "read-write"})
+        try:
+            reason = self._why_not_primary()
+        except exits.Failure as failure:
+            raise exits.Failure(f"{reason} ({failure})") from None
+        if reason:
+            raise exits.Failure(reason)
+
+    def _create_table(self) -> None:
+        create = f"CREATE TABLE {TABLE} (name char(64) PRIMARY KEY, started_us bigint NOT NULL)"
+        # Each of these means that another host was creating it at the same moment.
+        harmless = "duplicate_table OR duplicate_object OR unique_violation"
+        self._run(f"DO $$ BEGIN {create}; EXCEPTION WHEN {harmless} THEN NULL; END $$;")
 
     def _run(self, statements: str) -> list[str]:
         """What the statements print. Unlike `select`, it adds no query, and so no snapshot."""
         self.client.exchange(f"{statements}\n\\echo {self.client.tag}\n")
         return self.client.preamble
 
-    def _why_not_primary(self) -> str:
-        """Empty on the primary. A lock on any other server would exclude nobody there."""
-        return self.client.select(
+    def _why_not_primary(self) -> str | None:
+        """None on the primary. A lock on any other server would exclude nobody there."""
+        reason = self.client.select(
             "CASE WHEN pg_is_in_recovery() THEN 'it is a read-only replica; name the primary'"
             f" WHEN {_SERVER_IS_READ_ONLY} THEN 'it is read-only; name the primary' END"
         )
+        return reason or None
 
     def acquire(self, wait: bool) -> bool:
         if wait:
             # Waiting in the server would keep a snapshot, and one of a pooler's connections.
             time.sleep(_BETWEEN_ATTEMPTS)
-        # Each statement must see what the last holder committed, and keep no snapshot afterwards.
-        # Not every version has each limit.
+        # Under READ COMMITTED each statement sees what the last holder committed, and keeps no
+        # snapshot afterwards. Only newer servers have transaction_timeout.
         begin = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
             SET LOCAL statement_timeout = 0;
             SET LOCAL lock_timeout = '1s';
@@ -91,7 +104,7 @@ class Postgres(Database):
         claim = _granted(self.claim_key(pid))
         return self.client.select(f"EXISTS (SELECT FROM pg_locks WHERE {claim})") == "t"
 
-    def holder(self) -> Holder | None:
+    def holder(self) -> HoldingSession | None:
         # The transaction began with the attempt that got the lock.
         times = f"extract(epoch FROM xact_start), {self.NOW}"
         row = f"json_build_array(usename, host(client_addr), pid, application_name, {times})"
@@ -99,10 +112,13 @@ class Postgres(Database):
         if not (found := self.client.select(f"(SELECT {row} FROM {sessions} LIMIT 1)")):
             return None
         user, host, pid, application, since, now = json.loads(found)
-        name = f"{user}{f'@{host}' if host else ''} (pid {pid}, {application})" if user else ""
+        name = None
+        if user:
+            account = f"{user}@{host}" if host else user
+            name = f"{account} (pid {pid}, {application})"
         if application and application.startswith(_APPLICATION):
             host = application.removeprefix(_APPLICATION)
-        return Holder(host or "", name, since, now / 1e6)
+        return HoldingSession(host or None, name, since, now / 1e6)
 
     def is_held(self) -> bool:
         # SHOW takes no snapshot, where even SELECT 1 does.
@@ -135,12 +151,12 @@ class Postgres(Database):
 
 
 def _number(key: str) -> str:
-    """The key's first 64 bits, signed."""
+    """The number of a key's advisory lock, in SQL: the key's first 64 bits, signed."""
     return f"'{int.from_bytes(bytes.fromhex(key[:16]), signed=True)}'::bigint"
 
 
 def _granted(key: str) -> str:
-    """The condition for that lock's row in pg_locks."""
+    """The condition for the row of a key's lock in pg_locks, which has its number in two halves."""
     return (
         f"classid = {int(key[:8], 16)} AND objid = {int(key[8:16], 16)}"
         " AND locktype = 'advisory' AND objsubid = 1 AND granted"

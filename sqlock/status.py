@@ -6,7 +6,7 @@ import time
 from runutils.common.cli import durations, exits, messages
 from runutils.common.streams import output
 from runutils.sqlock import client
-from runutils.sqlock.backend import Holder
+from runutils.sqlock.backend import HoldingSession
 from runutils.sqlock.keeper import Requests
 from runutils.sqlock.settings import Settings
 
@@ -16,7 +16,7 @@ def _timestamp(seconds: float | None) -> str | None:
 
 
 def show(settings: Settings, as_json: bool) -> int:
-    def look_up() -> tuple[Holder | None, float | None]:
+    def look_up() -> tuple[HoldingSession | None, float | None]:
         backend = settings.connect(with_history=False)
         return backend.holder(), backend.last_run()
 
@@ -26,13 +26,13 @@ def show(settings: Settings, as_json: bool) -> int:
         raise settings.cannot("tell the status", error) from None
     finally:
         client.close_all()
-    holder = found or Holder()
+    holder = found or HoldingSession()
     if as_json:
         fields = {
             "label": settings.gate.label or None,
             "key": settings.key,
             "held": found is not None,
-            "host": holder.host or None,
+            "host": holder.host,
             "since": _timestamp(holder.since),
             "seconds": None if holder.age is None else round(holder.age, 3),
             "last_run": _timestamp(last_run),

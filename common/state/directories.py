@@ -1,4 +1,10 @@
-"""Where a tool keeps its locks, stamps and entries."""
+"""Where a tool keeps its locks, stamps and entries, and how it opens them.
+
+Nothing here can be taken for granted. A cleaner or a logout may remove a directory at any moment,
+so callers wrap their work in `despite_removal`. Other users may write to it, so a state file is
+never opened through a symlink, and must be a regular file. What root creates in a user's directory
+is given to that user, who would otherwise be locked out.
+"""
 
 import os
 import stat
@@ -14,6 +20,7 @@ if TYPE_CHECKING:
 
 # A directory that is missing this often in a row cannot be made, as under a deleted parent.
 _MOST_ATTEMPTS = 100
+# Follow no symlink, and do not hang on a FIFO.
 _CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
@@ -31,19 +38,22 @@ def directory(tool: str, chosen: str) -> str:
     return tmp_directory(tool)
 
 
-def runtime_directory() -> str:
-    """$XDG_RUNTIME_DIR, unless su or sudo has left us another user's."""
-    path = os.environ.get("XDG_RUNTIME_DIR", "")
+def runtime_directory() -> str | None:
+    """$XDG_RUNTIME_DIR, unless it is unset, or su or sudo has left us another user's."""
+    path = os.environ.get("XDG_RUNTIME_DIR")
+    return path if path and not _is_foreign(path) else None
+
+
+def _is_foreign(runtime: str) -> bool:
+    """Whether that is another user's runtime directory. If it is missing, its name tells."""
     try:
-        status = os.stat(path)
+        status = os.stat(runtime)
     except PermissionError:
-        return ""
+        return True
     except OSError:
-        parent, name = os.path.split(os.path.normpath(path))
-        foreign = parent == "/run/user" and name != str(os.geteuid())
-    else:
-        foreign = stat.S_ISDIR(status.st_mode) and status.st_uid != os.geteuid()
-    return "" if foreign else path
+        parent, name = os.path.split(os.path.normpath(runtime))
+        return parent == "/run/user" and name != str(os.geteuid())
+    return stat.S_ISDIR(status.st_mode) and status.st_uid != os.geteuid()
 
 
 def is_login_directory(path: str) -> bool:
@@ -62,8 +72,8 @@ def tmp_directory(tool: str) -> str:
     return path
 
 
-def fault_of(path: str) -> str:
-    """Why not to trust a directory at a name that anyone could have taken first, or ""."""
+def fault_of(path: str) -> str | None:
+    """Why not to trust a directory at a name that anyone could have taken first, or None."""
     try:
         status = os.lstat(path)
     except OSError:
@@ -74,7 +84,7 @@ def fault_of(path: str) -> str:
         return "not a directory"
     if status.st_uid != os.geteuid():
         return "owned by another user"
-    return "writable by others" if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else ""
+    return "writable by others" if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
 
 
 def lasting_directory(tool: str, *, as_under_cron: bool = False) -> str:
@@ -103,7 +113,7 @@ def _is_ours(path: str) -> bool:
 
 
 def despite_removal(work: "Callable[[], Result]") -> "Result":
-    """Call `work`, which makes a directory and uses it, again if that is removed under it."""
+    """Call `work`, which makes a directory and uses it. Start over if that is removed meanwhile."""
     for _ in range(_MOST_ATTEMPTS - 1):
         try:
             return work()
@@ -114,7 +124,10 @@ def despite_removal(work: "Callable[[], Result]") -> "Result":
 
 
 def typed_path(path: str) -> str:
-    """Neither a crontab nor `--dir=` expands anything, and a stray directory would split a lock."""
+    """A directory as the user typed it, with `~` expanded and likely mistakes refused.
+
+    Neither a crontab nor `--dir=` expands anything, and a stray directory would split a lock.
+    """
     if path.endswith("\r"):
         raise exits.Failure(f"the directory ends in CR, from Windows line endings: '{path}'")
     if path.startswith("$") and not os.path.isdir(path):
@@ -123,7 +136,10 @@ def typed_path(path: str) -> str:
 
 
 def make_directory(path: str, mode: int = 0o700, *, for_owner: bool = False) -> str:
-    """With `for_owner`, what root makes inside a user's directory becomes that user's."""
+    """Make the directory and its parents if they are missing, and return its path.
+
+    With `for_owner`, what root makes inside a user's directory becomes that user's.
+    """
     if not os.path.isdir(path):
         try:
             if for_owner and os.geteuid() == 0:
@@ -172,6 +188,7 @@ def _open_existing(path: str) -> int:
 
 
 def _create_shared(path: str, mode: int) -> int | None:
+    """None if another process has just created it."""
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
     except FileExistsError:
@@ -216,11 +233,12 @@ def open_directory(path: str) -> int:
 
 
 def numbered(path: str, count: int) -> list[str]:
-    """The files of N slots. The first has the plain name, so that any N shares it."""
+    """The names of `count` files: PATH, PATH.1 and so on. Every count shares the first."""
     return [path, *(f"{path}.{number}" for number in range(1, count))]
 
 
 def remove(path: str) -> None:
+    """Remove the file if it is there. Any other fault is a Failure."""
     try:
         os.unlink(path)
     except FileNotFoundError:

@@ -16,12 +16,15 @@ STUCK = Option("--stuck", "DUR", needs="--skip")
 
 
 class Gate:
+    """The options that every gate shares. The time for -t runs from when this is made."""
+
     def __init__(self, arguments: Arguments, default: str = "--wait") -> None:
         self.label = arguments.text("--label")
         self._timeout = arguments.get("--timeout", durations.parse, None)
         self._busy_status = arguments.get("--busy-exit", whole_number(0, 255), None)
         mode = arguments.one_of("--wait", "--skip", "--fail")
-        mode = mode or (default if self._timeout is None else "--wait")
+        if not mode:
+            mode = default if self._timeout is None else "--wait"
         self.waits = mode == "--wait"
         self._skips = mode == "--skip"
         self._deadline = loop.deadline_after(self._timeout)
@@ -41,7 +44,10 @@ class Gate:
         return most if self._timeout is None else min(most, self._timeout)
 
     def turn_away(self, reason: str) -> int:
-        """Say what this mode says when the command does not get to run, and return the status."""
+        """Report that the command does not get to run, as a timeout, a skip or a refusal.
+
+        Returns the status to exit with.
+        """
         if self.waits:
             stack.report_turned_away("timeout")
             messages.say(f"timed out after {durations.show(self._timeout or 0)}: {reason}")
@@ -53,6 +59,7 @@ class Gate:
         return self.refuse(reason)
 
     def refuse(self, reason: str) -> int:
+        """Report a refusal, whatever the mode is, and return the status to exit with."""
         stack.report_turned_away("refused")
         messages.say(reason)
         return exits.FAILED if self._busy_status is None else self._busy_status
@@ -68,7 +75,7 @@ def overslept(age: float, interval: float) -> float:
 
 
 def fail_if_stuck(reason: str, age: float, limit: float | None) -> None:
-    """For --stuck: `age` is how long the lock has been held."""
+    """Raise Failure if the lock has been held for `age` seconds, and --stuck allows fewer."""
     if limit is not None and age > limit:
         stack.report_turned_away("refused")
         held, most = durations.show(age), durations.show(limit)

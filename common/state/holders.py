@@ -1,9 +1,12 @@
 """Who holds the flock on a file.
 
-A holder of ours writes a record, FILE.holder, and keeps a POSIX record lock on that. The kernel
-drops such a lock when its owner dies, shows it to every container and NFS client, and gives the
-owner's pid as the reader's namespace numbers it. So a record counts only while it is locked.
-Only Linux gives that pid, so elsewhere we go by the one in the record.
+A flock does not say who has it, or since when. So a holder of ours writes FILE.holder just after it
+has taken the flock, and then takes a POSIX lock on a byte of that file. It removes the file just
+before it lets go. A crash leaves the file, but the kernel drops the POSIX lock. So readers believe
+a holder file only while it is locked.
+
+The kernel shows such a lock to every container and NFS client. Linux also gives its owner's pid, as
+the reader's namespace numbers it. Elsewhere we go by the pid that is written in the file.
 """
 
 import fcntl
@@ -17,34 +20,39 @@ from runutils.common.system import locks as kernel
 from runutils.common.system import proc
 
 SUFFIX = ".holder"
-# The bytes of a record that are locked by the holder, and by the guard that may outlive it.
+# The bytes of a holder file that are locked by the holder, and by the guard that may outlive it.
 _HOLDER, GUARD = 0, 1
-_LONGEST_RECORD = 512
+_LONGEST_TEXT = 512
 _PROBE_RETRIES, _PROBE_PAUSE = 100, 0.002
 
 
 class Holder:
-    """`pid` is 0 if we cannot see the process. One that left no record has no `text` or `since`."""
+    """The process that has a lock.
 
-    def __init__(self, pid: int, text: str = "", since: float | None = None) -> None:
+    `pid` is None if we cannot see the process. `text` is what it wrote in its holder file, and
+    `since` is when, in epoch seconds. One that wrote no such file, as flock(1), has neither.
+    """
+
+    def __init__(self, pid: int | None, text: str = "", since: float | None = None) -> None:
         self.pid = pid
         self.text = text
         self.since = since
 
 
-class Record:
-    """The record for a lock that we have just taken. It only informs, so no fault is raised."""
+class HolderFile:
+    """FILE.holder for a lock that we have just taken. It only informs, so no fault is raised."""
 
     def __init__(self, lock: str, text: str) -> None:
         self._path = lock + SUFFIX
         self.descriptor = -1
-        # In a sticky directory another user's stays, and is written over.
+        # Another user's file in a sticky directory cannot be removed, so we write over it.
         directories.discard(self._path)
         try:
             self.descriptor = directories.open_shared(self._path)
-            if os.fstat(self.descriptor).st_nlink == 1:
+            if os.fstat(self.descriptor).st_nlink == 1:  # Never write through a hard link.
                 directories.set_in_use(self.descriptor, True)
-                os.ftruncate(self.descriptor, os.write(self.descriptor, os.fsencode(text)))
+                length = os.write(self.descriptor, os.fsencode(text))
+                os.ftruncate(self.descriptor, length)
                 self.lock(_HOLDER)
         except (OSError, exits.Failure):
             return
@@ -59,39 +67,57 @@ class Record:
 
 
 def find(lock: str, flocks: dict[tuple[int, int], int] | None = None) -> Holder | None:
-    """The holder of a lock file, or None if it is free. Several calls can share `listed_flocks`."""
+    """The holder of a lock file, or None if it is free.
+
+    A caller that asks about many files can read `listed_flocks` once, and pass it as `flocks`.
+    """
+    if holder := _from_holder_file(lock + SUFFIX):
+        return holder
     try:
-        with open_to_read(lock + SUFFIX) as record:
-            for byte in _HOLDER, GUARD:
-                if (pid := kernel.owner_of_byte(record.fileno(), byte)) is not None:
-                    text = os.fsdecode(os.pread(record.fileno(), _LONGEST_RECORD, 0))
-                    if kernel.PIDS_ARE_HOST_WIDE and byte == _HOLDER and text.strip().isdecimal():
-                        pid = int(text)
-                    return Holder(pid, text, os.fstat(record.fileno()).st_mtime)
-    except OSError:
-        pass
-    try:
-        return _unrecorded(lock, kernel.listed_flocks() if flocks is None else flocks)
+        return _from_kernel(lock, kernel.listed_flocks() if flocks is None else flocks)
     except FileNotFoundError:
         return None
 
 
 def open_to_read(path: str) -> io.FileIO:
+    """Open a state file, without following a symlink or hanging on a FIFO."""
     return io.FileIO(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
 
 
-def _unrecorded(lock: str, flocks: dict[tuple[int, int], int]) -> Holder | None:
-    """A holder such as flock(1)."""
+def _from_holder_file(path: str) -> Holder | None:
+    """The holder that has this file locked, or else its guard."""
+    try:
+        with open_to_read(path) as file:
+            for byte in _HOLDER, GUARD:
+                if (pid := kernel.owner_of_byte(file.fileno(), byte)) is None:
+                    continue
+                text = os.fsdecode(os.pread(file.fileno(), _LONGEST_TEXT, 0))
+                if kernel.PIDS_ARE_HOST_WIDE and byte == _HOLDER and text.strip().isdecimal():
+                    pid = int(text)
+                return Holder(pid or None, text, os.fstat(file.fileno()).st_mtime)
+    except OSError:
+        pass
+    return None
+
+
+def _from_kernel(lock: str, flocks: dict[tuple[int, int], int]) -> Holder | None:
+    """A holder that wrote no holder file, such as flock(1).
+
+    The probe is the last resort, as it could make a `flock -n` find the lock busy.
+    """
     file = os.lstat(lock)
     if (pid := flocks.get((file.st_dev, file.st_ino))) is not None:
         # The process that took it may have died since, and its pid be a stranger's.
-        return Holder(pid if kernel.holds(pid, file) else 0)
+        return Holder(pid if kernel.holds(pid, file) else None)
     # The list leaves out processes that a container cannot see, and misnames btrfs's devices.
     is_unsure = not kernel.lists_every_flock() or any(inode == file.st_ino for _, inode in flocks)
     with open_to_read(lock) as opened:
         # NFS and the BSDs show a flock as a POSIX lock.
-        is_shown = kernel.owner_of_byte(opened.fileno(), 0) is not None
-        return Holder(0) if is_shown or (is_unsure and not _probe(opened.fileno())) else None
+        if kernel.owner_of_byte(opened.fileno(), 0) is not None:
+            return Holder(None)
+        if is_unsure and not _probe(opened.fileno()):
+            return Holder(None)
+    return None
 
 
 def _probe(descriptor: int) -> bool:

@@ -19,19 +19,24 @@ def of_label(label: str) -> str:
 
 
 def of_fields(fields: "Iterable[str]") -> str:
-    """Each field is hashed behind its length, so that `'a b'` and `a b` never meet."""
+    """The key of a list of words. Each is hashed behind its length, so `'a b'` is not `a b`."""
     digest = sha256()
     for field in map(os.fsencode, fields):
         digest.update(len(field).to_bytes(8, "big") + field)
     return digest.hexdigest()
 
 
-def of_job(label: str, words: list[str]) -> tuple[str, str]:
-    """A job's key, and that of its words as typed if it differs, whose state the job inherits."""
+def of_job(label: str, words: list[str]) -> tuple[str, str | None]:
+    """A job's key, and its old key if it has one.
+
+    Release 1 knew a job by its words as typed. Where a relative path makes that key another than
+    today's, the job inherits what is stored under it.
+    """
     if label:
-        return of_label(label), ""
+        return of_label(label), None
     located = with_absolute_programs(words)
-    return of_fields(located), "" if located == words else of_fields(words)
+    old_key = None if located == words else of_fields(words)
+    return of_fields(located), old_key
 
 
 def with_absolute_programs(words: list[str]) -> list[str]:

@@ -19,7 +19,10 @@ def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
 
 
 def lock(descriptor: int, timeout: float | None = None, mode: int = fcntl.LOCK_EX) -> bool:
-    """Wait for the lock in the kernel. After False the caller must be on its way out."""
+    """Wait for the lock in the kernel, and return False if the time runs out.
+
+    A thread may then still be waiting, and take the lock later. So the caller should exit soon.
+    """
     if try_lock(descriptor, mode):
         return True
     return timeout != 0 and loop.call(fcntl.flock, descriptor, mode, timeout=timeout)
@@ -28,43 +31,50 @@ def lock(descriptor: int, timeout: float | None = None, mode: int = fcntl.LOCK_E
 def lock_any(
     descriptors: "Sequence[int]", timeout: float | None = None, mode: int = fcntl.LOCK_EX
 ) -> int | None:
-    """Wait for one of these locks, and return its descriptor. The others close by themselves."""
-    first: dict[None, int] = {}
+    """Wait for one of these locks, and return its descriptor, or None if the time runs out.
+
+    A thread waits for each. One that gets its lock too late frees it, and closes its descriptor.
+    """
+    # `setdefault` is atomic, so the first to call it decides: a thread, or we as time runs out.
+    race: dict[str, int | None] = {}
 
     def contend(descriptor: int) -> None:
         fcntl.flock(descriptor, mode)
-        if first.setdefault(None, descriptor) != descriptor:
+        if race.setdefault("winner", descriptor) != descriptor:
             release(descriptor)
 
     tasks = [loop.Task(contend, descriptor) for descriptor in descriptors]
-    loop.wait(lambda: first or any(task.error for task in tasks), timeout)
+    loop.wait(lambda: race or any(task.error for task in tasks), timeout)
     for task in tasks:
         task.check()
-    winner = first.setdefault(None, -1)
-    return None if winner < 0 else winner
+    return race.setdefault("winner", None)
 
 
 class WaitQueue:
-    """Waiters queue for a file's lock, so that only the first need watch what they all wait for."""
+    """A queue of processes that wait for one thing, so that only the first need watch it.
+
+    Each waits for the flock on the queue's file, and whoever has that is first. The kernel passes
+    it on when that process leaves or dies. The queue only saves work: it grants nothing.
+    """
 
     # The others look for themselves this often, in case the first has been suspended.
     LOOK_AHEAD = 10.0
 
     def __init__(self, descriptor: int) -> None:
-        self.first = False
+        self.is_first = False
         self._left = loop.Semaphore()
-        self._task = loop.Task(self._stand, descriptor)
+        self._task = loop.Task(self._queue_up, descriptor)
 
-    def _stand(self, descriptor: int) -> None:
+    def _queue_up(self, descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        self.first = True
+        self.is_first = True
         loop.wake()
         self._left.wait()
         release(descriptor)
 
     def wait(self, timeout: float | None) -> None:
         """Wait until we are first, or it is time to look anyway."""
-        loop.wait(lambda: self.first or self._task.error, loop.sooner(timeout, self.LOOK_AHEAD))
+        loop.wait(lambda: self.is_first or self._task.error, loop.sooner(timeout, self.LOOK_AHEAD))
         self._task.check()
 
     def leave(self) -> None:

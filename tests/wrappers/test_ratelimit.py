@@ -74,12 +74,12 @@ def test_a_long_pause_earns_no_extra_starts():
     assert [attempt("-s", "-n2", "-i1h").stdout for _ in range(3)] == ["ran\n", "ran\n", ""]
 
 
-def test_a_run_stamps_the_oldest_slot_and_a_refusal_counts_from_the_next():
-    slots = [STAMP, Path(f"{STAMP}.1"), Path(f"{STAMP}.2")]
-    for slot, hours in zip(slots, (1, 20, 4.5), strict=True):
-        stamp(hours * HOUR, slot)
+def test_a_run_sets_the_oldest_stamp_and_a_refusal_counts_from_the_next():
+    files = [STAMP, Path(f"{STAMP}.1"), Path(f"{STAMP}.2")]
+    for file, hours in zip(files, (1, 20, 4.5), strict=True):
+        stamp(hours * HOUR, file)
     assert attempt("-f", "-n3", "-i10h").stdout == "ran\n"
-    assert [(time.time() - slot.stat().st_mtime) // HOUR for slot in slots] == [1, 0, 4]
+    assert [(time.time() - file.stat().st_mtime) // HOUR for file in files] == [1, 0, 4]
     assert_complaint(attempt("-f", "-n3", "-i10h"), "ratelimit", "cooldown 5h")
 
 
@@ -112,7 +112,7 @@ def test_a_killed_waiter_spends_nothing_and_holds_up_nobody(spawn, number):
     assert attempt("-i300ms").stdout == "ran\n"
 
 
-def test_a_wrapper_killed_during_the_run_has_spent_its_slot():
+def test_a_wrapper_killed_during_the_run_has_counted_its_start():
     assert run(*RATELIMIT, "sh", "-c", "kill -KILL $PPID").returncode == -signal.SIGKILL
     assert_complaint(attempt("-f", "-i1h"), "ratelimit", "cooldown")
 
