@@ -39,6 +39,7 @@ def root_of(chosen: str) -> str:
 
 
 def read(path: str) -> bytes:
+    """The file's bytes, or none if it is missing."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read()
@@ -63,7 +64,8 @@ class Recording:
         # Whether the run's end is in the history, so that later runs can count it.
         self.is_stored = False
 
-    def begin(self, old_key: str, deadline: float | None) -> None:
+    def begin(self, old_key: str | None, deadline: float | None) -> None:
+        """Write the run's own file, and the job's deadline if --every gave one."""
         self.while_locked(lambda: self._note_start(old_key, deadline))
 
     def save_output(self, data: bytes) -> None:
@@ -72,6 +74,7 @@ class Recording:
             self._try(_store, self._path(OUTPUT), line)
 
     def end(self, run: Run, data: bytes, keep: int) -> None:
+        """Store the outcome and the output, and prune the history to about `keep` runs."""
         line = to_line(run.fields)
         if self._running is not None:  # If the history has no room, a later run moves it there.
             self._try(output.write_at, self._running, line, 0)
@@ -90,6 +93,7 @@ class Recording:
         self.while_locked(note)
 
     def while_locked(self, work: "Callable[[], None]") -> None:
+        """Call `work` under the job's lock. A fault is reported, and not raised."""
         self._try(self._locked, work)
 
     def _try(self, work: "Callable[..., None]", *arguments: object) -> None:
@@ -114,7 +118,7 @@ class Recording:
         finally:
             os.close(lock)
 
-    def _note_start(self, old_key: str, deadline: float | None) -> None:
+    def _note_start(self, old_key: str | None, deadline: float | None) -> None:
         descriptor = directories.open_shared(self._path(RUNNING), 0o600)
         locks.lock(descriptor, LOCK_TIMEOUT)  # Held until we exit.
         try:
@@ -130,54 +134,70 @@ class Recording:
             _store(path, text)
 
     def _take_over(self, old_key: str) -> None:
-        """Add the runs that are recorded under the command's words as they were typed."""
+        """Add the runs that are recorded under the job's old key.
+
+        The old directory is first renamed into ours, so that of several jobs with the same old key
+        only one gets it. A KILL after that leaves it there, and the next run finishes the work.
+        """
         taken = f"{self.directory}/{TAKEN}"
-        if not os.path.isdir(taken):  # Or a run was KILLed halfway through this.
-            try:  # Of several jobs with the same words, this lets only one have them.
+        if not os.path.isdir(taken):
+            try:
                 os.rename(f"{os.path.dirname(self.directory)}/{old_key}", taken)
             except FileNotFoundError:
                 return
         path, old = f"{self.directory}/{FINISHED}", read(f"{taken}/{FINISHED}")
-        lines = (old[: old.rfind(b"\n") + 1] + read(path)).splitlines(keepends=True)
-        _store(path, b"".join(dict.fromkeys(lines)))
+        lines = (old[: _end_of_whole_lines(old)] + read(path)).splitlines(keepends=True)
+        _store(path, b"".join(dict.fromkeys(lines)))  # A second try would repeat lines.
         for name in os.listdir(taken):
-            is_setting = name in (DEADLINE, ALERT) and not os.path.exists(
-                f"{self.directory}/{name}"
-            )
-            if is_setting or name.endswith((RUNNING, OUTPUT)):
-                os.rename(f"{taken}/{name}", f"{self.directory}/{name}")
+            source, target = f"{taken}/{name}", f"{self.directory}/{name}"
+            is_missing_setting = name in (DEADLINE, ALERT) and not os.path.exists(target)
+            if is_missing_setting or name.endswith((RUNNING, OUTPUT)):
+                os.rename(source, target)
             else:
-                os.unlink(f"{taken}/{name}")
+                os.unlink(source)
         os.rmdir(taken)
 
     def _append(self, line: bytes, keep: int) -> None:
         path = f"{self.directory}/{FINISHED}"
         old = read(path)
-        whole = old.rfind(b"\n") + 1  # A KILL or a full disk may have cut the last line short.
+        end = _end_of_whole_lines(old)
         descriptor = directories.open_shared(path, 0o600)
         try:
-            output.write_at(descriptor, line, whole)
-            whole += len(line)
+            output.write_at(descriptor, line, end)
+            end += len(line)
         finally:
-            os.ftruncate(descriptor, whole)
+            os.ftruncate(descriptor, end)
             os.close(descriptor)
         self.is_stored = True
         directories.remove(self._path(RUNNING))
+        if self._needs_pruning(old.count(b"\n"), keep):
+            StoredJob(self.directory).prune(keep)
+
+    def _needs_pruning(self, earlier_runs: int, keep: int) -> bool:
+        """Whether there are too many runs or outputs, or a run that may be lost."""
         names = os.listdir(self.directory)
         # Rewriting the file is slow, so a long history may grow by a twentieth first.
-        is_long = old.count(b"\n") >= keep + keep // 100 * 5
+        is_long = earlier_runs >= keep + keep // 100 * 5
         has_many_files = len(names) > 2 * RECENT_OUTPUTS
-        if is_long or has_many_files or any(name.endswith(RUNNING) for name in names):
-            StoredJob(self.directory).prune(keep)
+        return is_long or has_many_files or any(name.endswith(RUNNING) for name in names)
+
+
+def _end_of_whole_lines(history: bytes) -> int:
+    """Where the last whole line ends. A KILL or a full disk may have cut the next one short."""
+    return history.rfind(b"\n") + 1
 
 
 class StoredJob:
-    """The stored runs. Reading them takes no lock that a run waits for."""
+    """A job's stored runs, as they were when this was made. No run waits for a reader.
+
+    A run is unlisted while it has its own file and no line in the history. It is then running or
+    lost, or it ended on a full disk.
+    """
 
     def __init__(self, directory: str) -> None:
         self.directory = directory
         self._names = names_in(directory)
-        # In this order, a run that ends meanwhile is seen at least once.
+        # The runs' own files come before the history, so one that ends meanwhile is not missed.
         found = (self._read_unlisted(name) for name in self._names if name.endswith(RUNNING))
         unlisted = [run for run in found if run]
         history = read(f"{directory}/{FINISHED}")
@@ -204,11 +224,18 @@ class StoredJob:
                 run = Run.parse(file.readline())
         except FileNotFoundError:
             return None
-        last = run.outcome if run and run.outcome != "running" else "lost"
-        return run and run.with_fields(outcome=last if is_over else "running")
+        if run is None:
+            return None
+        if not is_over:
+            return run.with_fields(outcome="running")
+        return run.with_fields(outcome="lost") if run.outcome == "running" else run
 
     def runs(self, is_candidate: "Callable[[bytes], object]" = lambda _: True) -> "Iterator[Run]":
-        """The last to end comes first. Lines are parsed lazily, and only if they are candidates."""
+        """The runs, from the last to end to the first.
+
+        Parsing is slow, so a line is parsed only when it is reached, and only if `is_candidate`
+        accepts its bytes. Unlisted runs are always included.
+        """
         unlisted = self._unlisted[:]
         for number in range(len(self._lines), 0, -1):
             if not is_candidate(line := self._lines[number - 1]):
@@ -256,23 +283,37 @@ class StoredJob:
             return None
 
     def prune(self, keep: int) -> None:
-        """List the runs that were lost, and drop old records and outputs. Needs the job's lock."""
-        runs = [run for run in self.runs() if run.outcome != "running"]
-        successes = [run for run in runs if run.is_success]
-        failures = [run for run in runs if run.is_failure]
-        protected = {run.id for run in (*runs[:1], *successes[:1], *failures[:1])}
-        others = [run.id for run in runs if run.id not in protected]
-        kept = protected.union(others[: max(keep - len(protected), 0)])
-        runs = [run for run in runs if run.id in kept]
-        if len(runs) != len(self._lines) or len(self._unlisted) != len(self.running):
+        """Move lost runs into the history, and drop old records and outputs. Needs the job's lock.
+
+        The last run, the last success and the last failure stay, whatever `keep` is.
+        """
+        over = [run for run in self.runs() if run.outcome != "running"]
+        successes = [run for run in over if run.is_success]
+        failures = [run for run in over if run.is_failure]
+        protected = {runs[0].id for runs in (over, successes, failures) if runs}
+        others = [run.id for run in over if run.id not in protected]
+        room = max(keep - len(protected), 0)
+        kept_ids = protected.union(others[:room])
+        kept = [run for run in over if run.id in kept_ids]
+        self._rewrite_history(kept)
+        recent = [run.id for run in kept if not run.is_skip][:RECENT_OUTPUTS]
+        self._remove_files_of_runs(but_outputs_of=protected.union(recent))
+
+    def _rewrite_history(self, runs: list[Run]) -> None:
+        """Make the history hold those runs, which come latest first, unless it does already."""
+        has_unlisted_ends = len(self._unlisted) != len(self.running)
+        if has_unlisted_ends or len(runs) != len(self._lines):
             lines = (to_line(run.fields) for run in reversed(runs))
             _store(f"{self.directory}/{FINISHED}", b"".join(lines))
+
+    def _remove_files_of_runs(self, but_outputs_of: set[str]) -> None:
+        """Remove the own files of the runs that are over, except the outputs of these ids."""
         running = {run.id for run in self.running}
-        with_output = protected.union([run.id for run in runs if not run.is_skip][:RECENT_OUTPUTS])
         for name in self._names:
-            run = name.partition(".")[0]
-            is_wanted = run in running or (name.endswith(OUTPUT) and run in with_output)
-            if name.endswith((OUTPUT, RUNNING)) and not is_wanted:
+            run_id = name.partition(".")[0]
+            if run_id in running:
+                continue
+            if name.endswith(RUNNING) or (name.endswith(OUTPUT) and run_id not in but_outputs_of):
                 directories.remove(f"{self.directory}/{name}")
 
 

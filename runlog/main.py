@@ -43,8 +43,8 @@ OPTIONS = (
     Option("--run", "ID", needs="--show"),
     Option("--json", needs="--list --show"),
 )
-# How long output may stay unsaved while the command runs: at first, and later.
-SAVE_AFTER = (0.5, 5.0)
+# How long output may stay unsaved while the command runs.
+FIRST_SAVE_AFTER, LATER_SAVE_AFTER = 0.5, 5.0
 
 
 class Settings:
@@ -73,12 +73,13 @@ class Settings:
 
 
 def run_command(settings: Settings, history: Recording, tail: KeptOutput) -> int:
+    """Run the command and return its status. Save its output meanwhile, in case we are KILLed."""
     capture = tail.capture(settings.keeps_result) if settings.keeps_output else None
     child = Child(settings.command, capture)
-    pause = SAVE_AFTER[0]
+    pause = FIRST_SAVE_AFTER
     while loop.wait(lambda: child.ended or tail.is_unsaved) and not child.wait(pause):
         history.save_output(tail.take())
-        pause = SAVE_AFTER[1]
+        pause = LATER_SAVE_AFTER
     status = child.finish().exit
     if messages.deferred:
         tail.keep(f"runlog: {messages.deferred}\n".encode())
@@ -86,6 +87,7 @@ def run_command(settings: Settings, history: Recording, tail: KeptOutput) -> int
 
 
 def notify(settings: Settings, run: Run, history: Recording, output: bytes) -> None:
+    """Write to syslog and the metrics, and run the hook, as far as the options ask for those."""
     option = "--on-success" if run.is_success else "--on-failure"
     hook = settings.on_success if run.is_success else settings.on_failure
     if hook or settings.metrics or settings.syslog:
@@ -100,6 +102,7 @@ def notify(settings: Settings, run: Run, history: Recording, output: bytes) -> N
 
 
 def record_run(settings: Settings) -> int:
+    """Record the start, run the command, record its end, and then tell whoever wants to know."""
     for name in "RUNLOG_PING", "RUNLOG_ALERT":
         os.environ.pop(name, None)  # They are this run's, and may hold a secret.
     loop.start()  # From here on a signal goes to the command, and the run is recorded.

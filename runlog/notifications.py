@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 TIMEOUT = 5.0
 # The file of an alert's state is overwritten in place, which needs no room on a full disk.
 STATE_SIZE = 64
+FAILING, RECOVERED = "failing", "recovered"
+# In that file, in place of the id of a failure.
+NO_FAILURE = "-"
 
 
 def run_hook(option: str, script: str, run: Run, text: bytes, timeout: float, **more: str) -> bool:
@@ -47,13 +50,17 @@ def run_hook(option: str, script: str, run: Run, text: bytes, timeout: float, **
 class Alert:
     """One message when a job starts to fail, and one when it recovers.
 
-    Its state is the last message that was delivered, and the last failure that it covers.
+    The job's `alert` file holds the last message that was delivered, FAILING or RECOVERED, and the
+    id of the last failure that it covers. When a run is over, its runlog locks that file and
+    compares it with the history. It sends what is due, and saves the new state only if the script
+    succeeds. So a crash or a failed script makes the next run send the message again.
     """
 
     def __init__(self, script: str, after: int, timeout: float, history: Recording) -> None:
-        """Call it before the run, so that older failures raise no alert when --alert is new."""
+        """Make it before the run, so that older failures raise no alert when --alert is new."""
         self._script, self._after, self._timeout, self._history = script, after, timeout, history
-        self._state, self._covered, self._file = "recovered", "-", -1
+        self._state, self._covered = RECOVERED, NO_FAILURE
+        self._file: int | None = None
         try:
             if history.directory:
                 self._file = directories.open_shared(f"{history.directory}/{ALERT}", 0o600)
@@ -65,34 +72,41 @@ class Alert:
 
     def _save_first_state(self, covered: Run | None) -> None:
         if not self._load():  # Another run may have been faster, and even have sent its alert.
-            self._save("recovered", covered)
+            self._save(RECOVERED, covered)
 
     def update(self, run: Run, output: bytes) -> None:
-        """The run is over. Send what is due, even if the history could not be written."""
-        if self._file >= 0:  # Of runs that end together, one sends the message.
+        """The run is over. Send what is due, even if the history could not be written.
+
+        Both messages may be due, as when a lost run could not alert and this one has succeeded.
+        """
+        if self._file is not None:  # Of runs that end together, one sends the message.
             locks.lock(self._file, 2 * self._timeout)
             self._load()
         job = self._read_job()
-        runs = [run if each.id == run.id else each for each in (job.runs() if job else ())]
-        runs = runs if run in runs else [run, *runs]
-        runs = [each for each in runs if each.is_success or each.is_failure]
+        runs = _successes_and_failures(job, run)
+        # The successes since the job last failed, and the row of failures before them.
         successes = list(takewhile(lambda each: each.is_success, runs))
         failures = list(takewhile(lambda each: each.is_failure, runs[len(successes) :]))
 
-        def send(state: str, subject: Run) -> None:
-            text = os.fsencode(job.output(subject) or "") if job and subject is not run else output
-            variables = {"RUNLOG_STATE": state, "RUNLOG_FAILURES": str(len(failures))}
-            message = _heading(state, subject, len(failures)) + text
-            if run_hook("--alert", self._script, subject, message, self._timeout, **variables):
-                self._save(state, failures[0] if failures else None)
+        def output_of(subject: Run) -> bytes:
+            if job is None or subject is run:
+                return output
+            return os.fsencode(job.output(subject) or "")
 
         # If failures cannot be counted, waiting for several would be waiting for ever.
         needed = self._after if self._history.is_stored and job else 1
-        is_new = len(failures) >= needed and failures[0].id != self._covered
-        if self._state != "failing" and is_new:
-            send("failing", failures[0])
-        if self._state == "failing" and successes:
-            send("recovered", successes[0])
+        has_new_failures = len(failures) >= needed and failures[0].id != self._covered
+        if self._state != FAILING and has_new_failures:
+            self._send(FAILING, failures[0], output_of(failures[0]), failures)
+        if self._state == FAILING and successes:
+            self._send(RECOVERED, successes[0], output_of(successes[0]), failures)
+
+    def _send(self, state: str, subject: Run, output: bytes, failures: list[Run]) -> None:
+        """Run the script about that run. If it succeeds, those failures are covered."""
+        variables = {"RUNLOG_STATE": state, "RUNLOG_FAILURES": str(len(failures))}
+        message = _heading(state, subject, len(failures)) + output
+        if run_hook("--alert", self._script, subject, message, self._timeout, **variables):
+            self._save(state, failures[0] if failures else None)
 
     def _read_job(self) -> StoredJob | None:
         try:
@@ -101,18 +115,31 @@ class Alert:
             return None  # The history has said why.
 
     def _load(self) -> bool:
-        state = os.pread(self._file, STATE_SIZE, 0) if self._file >= 0 else b""
-        words = os.fsdecode(state).split()
+        """Read the state from its file, and return whether there was one."""
+        if self._file is None:
+            return False
+        words = os.fsdecode(os.pread(self._file, STATE_SIZE, 0)).split()
         if is_whole := len(words) == 2:
             self._state, self._covered = words
         return is_whole
 
     def _save(self, state: str, covered: Run | None) -> None:
-        self._state, self._covered = state, covered.id if covered else "-"
+        self._state, self._covered = state, covered.id if covered else NO_FAILURE
+        if self._file is None:
+            return
         try:
             os.pwrite(self._file, f"{state} {self._covered}".ljust(STATE_SIZE).encode(), 0)
         except OSError:
             return  # The message is then sent again, which is better than never.
+
+
+def _successes_and_failures(job: StoredJob | None, ours: Run) -> list[Run]:
+    """Latest first. Our run is among them as we know it, even if it could not be stored."""
+    stored = job.runs() if job else ()
+    runs = [ours if run.id == ours.id else run for run in stored]
+    if ours not in runs:
+        runs.insert(0, ours)
+    return [run for run in runs if run.is_success or run.is_failure]
 
 
 def _public_name(run: Run) -> str:
@@ -121,11 +148,12 @@ def _public_name(run: Run) -> str:
 
 
 def _heading(state: str, run: Run, failures: int) -> bytes:
-    count = f"{failures} failure{'s' * (failures != 1)}"
-    status = "" if run.status is None else f" with status {run.status}"
-    event = f"is failing: {run.outcome}{status}, {count} in a row"
-    if state == "recovered":
+    count = "1 failure" if failures == 1 else f"{failures} failures"
+    if state == RECOVERED:
         event = f"has recovered after {count}"
+    else:
+        status = "" if run.status is None else f" with status {run.status}"
+        event = f"is failing: {run.outcome}{status}, {count} in a row"
     name = _public_name(run) + (f" in {run.directory}" if run.directory else "")
     return messages.printable(f"{name} on {os.uname().nodename} {event}").encode() + b"\n\n"
 
@@ -156,6 +184,7 @@ def metrics_name(label_key: str) -> str:
 
 
 def _attempt(action: str, work: "Callable[[], None]") -> None:
+    """Call `work` within the time limit. If it fails, say that we cannot do that action."""
     try:
         if not loop.call(work, timeout=TIMEOUT):
             messages.say(f"cannot {action}: no answer in {durations.show(TIMEOUT)}")
@@ -167,12 +196,14 @@ def _write_metrics(chosen: str, run: Run, history: str) -> str:
     """Returns the absolute path of the file."""
     from runutils.common.cli import prometheus
 
-    success = (
-        run if run.is_success else history and StoredJob(history).last(lambda each: each.is_success)
-    )
+    success = None
+    if run.is_success:
+        success = run
+    elif history:
+        success = StoredJob(history).last(lambda each: each.is_success)
     gauges = {
         "status": (run.status, "The exit status of the last run"),
-        "failed": (int(not run.is_success), "1 if the last run was a failure"),
+        "failed": (0 if run.is_success else 1, "1 if the last run was a failure"),
         "run_timestamp_seconds": (round(run.ended, 3), "When the last run ended"),
         "success_timestamp_seconds": (
             round(success.ended, 3) if success else 0,

@@ -38,19 +38,13 @@ def run_query(mode: str, arguments: Arguments, options: Sequence[Option]) -> int
         return check(selection, Schedules(selection.root, options), within)
     if mode == "--show":
         return show(selection, arguments.get("--run", not_empty, "").strip(), only_failed, as_json)
-    if not (selection.named or only_failed or as_json):
+    if as_json:
+        return _print_json([run.fields for run in _runs_to_list(selection, only_failed)])
+    if selection.named or only_failed:
+        headings, rows = _table_of_runs(selection, only_failed)
+    else:
         headings = ["LABEL", *_JOB_HEADINGS]
         rows = _job_rows(selection, Schedules(selection.root, options))
-    else:
-        runs = _runs_to_list(selection, only_failed)
-        if as_json:
-            return _print_json([run.fields for run in runs])
-        first = 1 if len(selection.named) == 1 else 0
-        headings = ["LABEL", *_RUN_HEADINGS][first:]
-        rows = [
-            [name, *_run_row(run)][first:]
-            for name, run in zip(distinct_names(runs), runs, strict=True)
-        ]
     if rows:
         _print_table([headings, *rows])
     else:
@@ -59,7 +53,17 @@ def run_query(mode: str, arguments: Arguments, options: Sequence[Option]) -> int
     return 0
 
 
+def _table_of_runs(selection: Selection, only_failed: bool) -> tuple[list[str], list[list[object]]]:
+    """The headings, and a row for each run. If just one job was named, the rows do not name it."""
+    runs = _runs_to_list(selection, only_failed)
+    if len(selection.named) == 1:
+        return _RUN_HEADINGS, [_run_row(run) for run in runs]
+    named = zip(distinct_names(runs), runs, strict=True)
+    return ["LABEL", *_RUN_HEADINGS], [[name, *_run_row(run)] for name, run in named]
+
+
 def _runs_to_list(selection: Selection, only_failed: bool) -> list[Run]:
+    """The runs of the named jobs, or the failures, or with neither each job's last run."""
     if not (selection.named or only_failed):
         return sorted((last for _, last in selection.jobs()), key=Run.name)
     groups = (job.failures() if only_failed else job.runs() for job, _ in selection.jobs())
@@ -103,6 +107,8 @@ def _run_row(run: Run) -> list[object]:
 
 
 def show(selection: Selection, wanted_id: str, only_failed: bool, as_json: bool) -> int:
+    """Print the run with that id, or else the latest failure or run, with its output."""
+
     def find(job: StoredJob) -> Run | None:
         if wanted_id:
             return job.with_id(wanted_id)
@@ -110,10 +116,13 @@ def show(selection: Selection, wanted_id: str, only_failed: bool, as_json: bool)
 
     found = ((run, job) for job, _ in selection.jobs() if (run := find(job)))
     if not (latest := max(found, key=lambda pair: pair[0].id, default=None)):
-        missing = "failure" if only_failed else "such run" if wanted_id else "run"
+        missing = "such run" if wanted_id else "run"
+        if only_failed:
+            missing = "failure"
         messages.say(f"no {missing} is recorded: '{wanted_id or selection.description}'")
         return 1
-    run, text = latest[0], latest[1].output(latest[0])
+    run, job = latest
+    text = job.output(run)
     if as_json:
         return _print_json([run.fields | {"output": text}])
     facts = zip(_RUN_HEADINGS, _run_row(run), strict=True)
@@ -139,7 +148,7 @@ def forget(selection: Selection) -> int:
 
 
 def _remove_metrics(directory: str) -> None:
-    """Or the collector would go on serving the job's last values."""
+    """Remove the job's metrics files, or the collector would go on serving its last values."""
     paths = os.fsdecode(history.read(f"{directory}/{history.METRICS}")).split("\0")
     for path in paths:
         # Root may be forgetting a user's job, and must not remove whatever that user names.

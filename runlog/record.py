@@ -16,14 +16,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# How much of the output's end is kept.
 KEPT = 16 * 1024
 # Enough more to recognise a URL whose password is at the cut.
 _HELD = KEPT + 1024
-_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)} | {10: "\\n", 34: '\\"', 92: "\\\\"}
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)} | str.maketrans(
+    {"\n": "\\n", '"': '\\"', "\\": "\\\\"}
+)
 
 
 def _to_json(value: object) -> str:
-    """The json module would take longer to import than a whole run takes."""
+    """JSON for the few types in a record. Importing json would take longer than a whole run."""
     if isinstance(value, dict):
         return "{" + ",".join(f'"{name}":{_to_json(each)}' for name, each in value.items()) + "}"
     if isinstance(value, list):
@@ -34,7 +37,7 @@ def _to_json(value: object) -> str:
 
 
 def to_line(fields: "dict[str, Any]") -> bytes:
-    """A byte that is not UTF-8 becomes an escape from \\udc80 to \\udcff."""
+    """One line of JSON. A byte that is not UTF-8 becomes an escape from \\udc80 to \\udcff."""
     return f"{_to_json(fields)}\n".encode(errors="backslashreplace")
 
 
@@ -45,7 +48,7 @@ class Identity:
         self.label = label
         # With no label, these words are the job's name in a listing.
         self.command = words if label else keys.with_absolute_programs(words)
-        # `old_key` is that of the words as typed, whose history the first such job inherits.
+        # The first job with this `old_key` inherits the history that is stored under it.
         self.key, self.old_key = keys.of_job(label, words)
         self.directory = None
         if not (label or self.old_key or _names_its_place(words)):
@@ -97,13 +100,14 @@ class Run:
         self.is_success = self.outcome in ("ok", "cached")
         self.is_skip = self.outcome == "skipped"
         self.is_failure = not (self.is_success or self.is_skip or self.outcome == "running")
+        # A skip by sqlock means that another host had the job.
         self.is_done_elsewhere = fields.get("gate") == "sqlock"
         self.directory: str | None = fields.get("directory")
         self.alert_after = int(fields.get("alert_after", 1))
 
     @property
     def pid(self) -> int | None:
-        """That of its runlog."""
+        """The pid of the runlog that recorded it."""
         digits = self.id.partition("-")[2]
         return int(digits) if digits.isdecimal() else None
 
@@ -181,9 +185,13 @@ class KeptOutput:
         self._mutex = _thread.allocate_lock()
 
     def capture(self, keeps_result: bool) -> Capture:
-        stdout, stderr = (None if os.isatty(each) else _Tee(each, self) for each in (1, 2))
-        stdout = stdout if keeps_result or stack.is_log(1) else None
-        return Capture(stdout, stdout if stdout and output.same_destination(1, 2) else stderr)
+        """Copy the streams that we keep: no terminal, and a result only with `keeps_result`."""
+        stdout = None
+        if not os.isatty(1) and (keeps_result or stack.is_log(1)):
+            stdout = _Tee(1, self)
+            if output.same_destination(1, 2):
+                return Capture(stdout, stdout)  # One pipe for both keeps their order.
+        return Capture(stdout, None if os.isatty(2) else _Tee(2, self))
 
     def keep(self, data: bytes) -> None:
         with self._mutex:
@@ -194,6 +202,7 @@ class KeptOutput:
             loop.wake()
 
     def take(self) -> bytes:
+        """The kept bytes, with secrets masked. They count as saved from now on."""
         self.is_unsaved = False
         return output.last_bytes(os.fsencode(secrets.masked(os.fsdecode(self._kept))), KEPT)
 
