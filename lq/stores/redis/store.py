@@ -223,7 +223,11 @@ class RedisStore(base.Store):
             self._watches_leases, pause = bool(self._waiters), None
             if self._waiters:
                 try:
+                    asked = time.monotonic()
                     milliseconds = await self._call("next_expiry")
+                    # We may have been stopped during the call, and not during the wait.
+                    if time.monotonic() > asked + base.STALL and not has_just_stalled:
+                        has_just_stalled = self._client.was_away = True
                     pause = None if milliseconds < 0 else milliseconds / 1000
                 except Unavailable:
                     pause = FALLBACK_POLL_INTERVAL
