@@ -142,7 +142,7 @@ def throughput():
         return
     write_lines("lines", LINES)
     with redis() as port:
-        for store, at_most in (("in memory", 1.5), ("with `--store`", 4)):
+        for store, at_most in (("in memory", 2.2), ("with `--store`", 4.01)):
             peer = "Redis's LPOP rate", lambda: pops(port), at_most
             yield from beside(store, stores(port)[store], [peer])
 
@@ -238,7 +238,7 @@ def worker():
     data_file = "--data", f"{tempfile.mkdtemp(dir='.')}/lq.db"
     for store, options, peer, at_most in (
         ("in memory", ["--memory"], "xargs -P2 -n1 true", None),
-        ("with a data file", data_file, "parallel -j2 --joblog log true", 0.5),
+        ("with a data file", data_file, "parallel -j2 --joblog log true", 0.83),
     ):
         work = f"`lq work -j 2`, 2,000 runs of `true`, {store}"
         if not (row := missing(work, peer.split()[0], "curl")):

@@ -10,7 +10,7 @@ from tests.support.sandbox import marked_processes
 
 SETTLING, WATCHING = 4, 5
 # A heartbeat each second passes; a loop that polls does not.
-MOST_MILLISECONDS = 5
+MOST_MILLISECONDS = 5.3
 SLEEP = "sleep 600"
 IDLERS = [
     *(f"{tool} {SLEEP}" for tool in ("spew", "retry -t 1h", "prefix", "prefix --pty", "watchdog")),

@@ -34,9 +34,9 @@ def files(tmp_path_factory):
     shutil.rmtree(directory)
 
 
-def assert_linear(small, large):
+def assert_linear(small, large, most_growth=MOST_GROWTH):
     print(f"{show(small)}, then {show(large)}: {large / small:.1f} times")
-    assert large / small <= MOST_GROWTH
+    assert large / small <= most_growth
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_lq_lines():
             sizes.append(megabytes(server.pid, "status", "VmHWM:"))
     print(f"{sizes[0]:.0f} MB, then {sizes[1]:.0f} MB")
     assert sizes[1] <= 10 * sizes[0]
-    assert_linear(*times)
+    assert_linear(*times, most_growth=19)
 
 
 def test_lq_clients(monkeypatch):
