@@ -51,7 +51,9 @@ class Schedules:
         if text is None:
             return
         for line in crontab.lines_of(text, options):
-            if line.history == os.path.realpath(root) and _is_valid(line.schedule):
+            if line.history != os.path.realpath(root):
+                messages.log(f"passing over {line.label}, whose history is '{line.history}'")
+            elif _is_valid(line.schedule):
                 seen = stored.get(line.label, {}).get(line.schedule, time.time())
                 self._first_seen[line.label][line.schedule] = seen
         if self._first_seen != stored:

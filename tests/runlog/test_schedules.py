@@ -274,3 +274,10 @@ def test_the_sample_with_a_schedule_a_directory_and_metrics_opens():
         (2, None),
         (None, "/tmp"),
     ]
+
+
+def test_verbose_names_a_line_that_records_in_another_history():
+    crontab_is("0 3 * * * runlog -l report true")
+    result = run("runlog", "--check", "-v", env={"XDG_STATE_HOME": os.path.abspath("state")})
+    history = os.path.realpath(Path.home() / ".local/state/runlog")
+    assert f"passing over report, whose history is '{history}'" in result.stderr
