@@ -30,22 +30,24 @@ class Held(NamedTuple):
     slot: int
 
 
-class Job(NamedTuple):
+class Description(NamedTuple):
     label: str | None = None
     command: list[str] | None = None
 
 
-def _job_of(lock: str, holder: holders.Holder) -> Job:
+def _description_of(lock: str, holder: holders.Holder) -> Description:
     """What the holder wrote in KEY.command, if we may read that and no earlier holder left it."""
     try:
         with holders.open_to_read(lock + JOB_SUFFIX) as file:
             *fields, _unfinished = os.fsdecode(file.read() or b"").split("\0")
     except OSError:
-        return Job()
+        return Description()
     if len(fields) < 2:
-        return Job()
+        return Description()
     pid, label, *command = fields
-    return Job(label or None, command or None) if pid == holder.text.strip() else Job()
+    if pid != holder.text.strip():
+        return Description()
+    return Description(label or None, command or None)
 
 
 def _held_in(directory: str) -> Iterator[Held]:
@@ -58,7 +60,7 @@ def _held_in(directory: str) -> Iterator[Held]:
         except PermissionError:
             continue  # Another user's, and not in the kernel's list.
         if holder:
-            job = _job_of(lock, holder)
+            job = _description_of(lock, holder)
             age = None if holder.since is None else round(max(time.time() - holder.since, 0), 3)
             key, _, slot = name.partition(".")
             yield Held(job.label, job.command, holder.pid, age, key, int(slot or 0))
