@@ -33,7 +33,7 @@ def _text(*lines: str) -> str:
 
 def filled(*markups: str) -> str:
     """Running text, with a line break between the parts."""
-    wrapper = textwrap.TextWrapper(78, break_long_words=False, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(77, break_long_words=False, break_on_hyphens=False)
     return ".br\n".join(_text(*wrapper.wrap(markup)) for markup in markups)
 
 
@@ -42,7 +42,9 @@ def paragraph(markup: str) -> str:
 
 
 def definition(term: str, *meanings: str) -> str:
-    return f".TP\n{_text(term)}{filled(*meanings)}"
+    # The term is one line of input, unless \c joins the next to it.
+    joined = " \\c\n".join(filled(term).splitlines())
+    return f".TP\n{joined}\n{filled(*meanings)}"
 
 
 def example(text: str) -> str:
