@@ -4,6 +4,7 @@ import fcntl
 import os
 import pty
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -27,8 +28,12 @@ def test_progress_follows_jobs_that_end_out_of_order(tmp_path: Path) -> None:
                 shown += os.read(controller, 1024)
             log.write("exec nq false\n[exited with status 1.]\n")
             log.close()
-    while not shown.endswith(b"\r\x1b[J"):
-        shown += os.read(controller, 1024)
+    # Linux ends a terminal's output with EIO.
+    with suppress(OSError):
+        while data := os.read(controller, 1024):
+            shown += data
     os.close(controller)
     assert waiter.wait() == 0
-    assert b"\n" not in shown
+    progress, _, report = shown.rpartition(b"\r\x1b[J")
+    assert b"\n" not in progress
+    assert report.startswith(b"nq: 2 failed; to run them again: nq --rerun")
