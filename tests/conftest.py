@@ -59,3 +59,14 @@ def spawn(isolation):
             return process
 
         yield spawn
+
+
+@pytest.fixture
+def container():
+    """The words that run a command as process 1 of a pid namespace."""
+    from tests.support.helpers import need, run
+
+    words = (need("unshare"), "-rpf", "--mount-proc", "--kill-child")
+    if run(*words, "true").returncode:
+        pytest.skip("pid namespaces are not available")
+    return words

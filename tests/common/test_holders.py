@@ -11,7 +11,7 @@ import pytest
 
 from runutils.common.state import holders
 from runutils.common.system import proc, processes
-from tests.support.helpers import await_file, finish, need, run, touch, wait_for_file, wait_until
+from tests.support.helpers import await_file, finish, run, touch, wait_for_file, wait_until
 from tests.support.sqlock_holders import read_pid
 from tests.support.terminal import is_gone
 
@@ -32,14 +32,6 @@ def look(tool, *inside):
     if tool == "once":
         return answer[0] if answer else None
     return answer if answer["held"] else None
-
-
-@pytest.fixture
-def container():
-    words = (need("unshare"), "-rpf", "--mount-proc", "--kill-child")
-    if run(*words, "true").returncode:
-        pytest.skip("pid namespaces are not available")
-    return words
 
 
 @pytest.mark.parametrize("tool", TOOLS)

@@ -194,14 +194,6 @@ def test_retry_stops_when_such_a_signal_has_killed_the_command(spawn, number, at
     assert len(Path("runs").read_text().split()) == attempts
 
 
-@pytest.fixture
-def container():
-    words = (need("unshare"), "-rpf", "--mount-proc", "--kill-child")
-    if run(*words, "true").returncode:
-        pytest.skip("pid namespaces are not available")
-    return words
-
-
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_process_1_reaps_orphans(container, name):
     script = "pid=$(sleep 0.1 >&- & echo $!); while [ -e /proc/$pid ]; do sleep 0.02; done; exit 7"

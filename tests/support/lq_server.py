@@ -159,3 +159,8 @@ def _drain(descriptor, lines):
     with open(descriptor, "rb") as stream:
         for line in stream:
             lines.append(line)
+
+
+def work(server, *options, script):
+    """The words of a worker that runs the script for each line of the queue q."""
+    return "lq", "work", *options, f"{server.url}/q", "--", "sh", "-c", script

@@ -23,7 +23,7 @@ from tests.support.helpers import (
     wait_until,
 )
 from tests.support.lq_queues import contents, numbers, text
-from tests.support.lq_server import Server
+from tests.support.lq_server import Server, work
 
 pytest_plugins = ["tests.support.lq_stores"]
 
@@ -31,10 +31,6 @@ pytest_plugins = ["tests.support.lq_stores"]
 @pytest.fixture
 def server(spawn):
     return Server(spawn)
-
-
-def work(server, *options, script):
-    return "lq", "work", *options, f"{server.url}/q", "--", "sh", "-c", script
 
 
 def listed(server, name):

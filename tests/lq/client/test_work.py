@@ -11,6 +11,7 @@ import pytest
 
 from runutils.common.cli import exits
 from runutils.lq.client.connection import locate
+from tests.support import lq_server
 from tests.support.helpers import (
     assert_complaint,
     await_file,
@@ -43,7 +44,7 @@ def bash(isolation):
 
 
 def work(server, *options, script=HOLD):
-    return "lq", "work", *options, f"{server.url}/q", "--", "sh", "-c", script
+    return lq_server.work(server, *options, script=script)
 
 
 def drain(server, *command, **options):
